@@ -1,0 +1,1 @@
+"""Recipes and inventories: from YAML to typed, frozen values."""

@@ -1,0 +1,81 @@
+"""An inventory says where: the nodes, and what may be stopped on them."""
+
+from typing import Literal
+
+from orchestrator.config.values import EnvName, Name, Port, Section
+from orchestrator.model import Value
+
+
+class Destination(Value):
+    """Where SSH connects. What is left out comes from the user's ssh config."""
+
+    host: str
+    user: str | None = None
+    port: Port | None = None
+
+
+class Node(Section):
+    name: Name
+    """What reports call it."""
+    ssh: str | None = None
+    """`[user@]host[:port]`, or a name from your ssh config. Omit it for this machine."""
+    interconnect: str | None = None
+    """Its address on the fast link. Needed once a recipe spans nodes."""
+
+
+class Keep(Section):
+    containers: tuple[str, ...] = ()
+    """Container names; `*` and `?` match."""
+    units: tuple[str, ...] = ()
+    """systemd units; `*` and `?` match."""
+    processes: tuple[str, ...] = ()
+    """Program or script names, such as `train.py`; `*` and `?` match."""
+
+
+class Evict(Keep):
+    model_servers: bool = True
+    """Stop other model servers that are on the GPUs or ports a recipe needs."""
+    page_cache: bool = True
+    """Drop the page cache before a launch."""
+
+
+class Inventory(Section):
+    version: Literal[1]
+    """The format of this file."""
+    example: bool = False
+    """An example is never chosen implicitly and serves only `validate` and `plan --offline`."""
+    user: str | None = None
+    """The SSH user, where a node names none."""
+    nodes: tuple[Node, ...]
+    """The machines. The first is the head."""
+    models: str | None = None
+    """A folder of models on the nodes. The Hugging Face cache is searched too."""
+    listen: str = "127.0.0.1"
+    """The address that the server binds."""
+    api_key: EnvName | None = None
+    """The name of the secret that clients must present."""
+    webhook: str | None = None
+    """A URL, or the name of a secret that holds one, that hears of relaunches, failures and parking."""
+    evict: Evict = Evict()
+    """What to stop without asking."""
+    keep: Keep = Keep()
+    """What never to stop."""
+
+    @property
+    def head(self) -> Node:
+        return self.nodes[0]
+
+    def destination(self, node: Node) -> Destination | None:
+        """None for this machine."""
+        return None if node.ssh is None else parse_destination(node.ssh, self.user)
+
+
+def parse_destination(text: str, default_user: str | None = None) -> Destination:
+    user, _, address = text.rpartition("@")
+    host, port = address, ""
+    if address.startswith("["):
+        host, _, rest = address[1:].partition("]")
+        port = rest.removeprefix(":")
+    elif address.count(":") == 1:
+        host, _, port = address.partition(":")
+    return Destination(host=host, user=user or default_user, port=int(port) if port else None)

@@ -1,0 +1,153 @@
+"""A recipe says what to serve. It holds no address, interface or rank, so it moves between clusters."""
+
+from typing import Literal
+
+from pydantic import JsonValue
+
+from orchestrator.config.ready import Ready
+from orchestrator.config.values import Duration, EnvName, Name, Port, Section, Size
+from orchestrator.text import GIB
+
+EngineName = Literal["vllm", "sglang", "llamacpp"]
+FlagValue = bool | str | list[JsonValue] | dict[str, JsonValue]
+Args = dict[str, FlagValue]
+"""Keys are flags without `--` and with dashes; a short flag keeps its one dash (`-tp`)."""
+
+
+class Container(Section):
+    image: str
+    """The image to run. It needs bash."""
+    entrypoint: tuple[str, ...] = ()
+    """A program that wraps the engine's command, as an image's own entrypoint would."""
+    workdir: str | None = None
+    """The folder that the engine starts in; by default the image's."""
+    user: str | None = None
+    """Docker's `--user`; by default the image's."""
+    volumes: tuple[str, ...] = ()
+    """More mounts, as `HOST:CONTAINER[:ro]`."""
+    devices: tuple[str, ...] = ()
+    """More devices."""
+    cap_add: tuple[str, ...] = ()
+    """More capabilities."""
+    security_opt: tuple[str, ...] = ()
+    """Docker's `--security-opt`."""
+    ulimits: dict[str, str] = {}
+    """Limits to add or replace, such as `nofile: 65535`."""
+    labels: dict[str, str] = {}
+    """More labels."""
+    ipc: str = "host"
+    """Docker's `--ipc`."""
+    shm_size: Size | None = None
+    """The size of `/dev/shm`, where `ipc` is not `host`."""
+    memory: Size | None = None
+    """Docker's `--memory`. It does not limit CUDA allocations."""
+    privileged: bool = False
+    """Run with every privilege. RDMA and the GPU do not need it."""
+
+
+class Process(Section):
+    venv: str | None = None
+    """A folder on the nodes whose `bin` holds the engine; by default the engine is on the PATH."""
+
+
+class Ray(Section):
+    object_store: Size = GIB
+    """The cap on Ray's object store, which otherwise takes 30% of the memory."""
+    port: Port = 6379
+    """The head's port; the next free one is taken if something that stays holds it."""
+
+
+class Group(Section):
+    """The prefill or the decode servers of a disaggregated deployment."""
+
+    node: Name | None = None
+    """The node that runs it; by default the first for prefill and the last for decode."""
+    gpus: tuple[int, ...]
+    """The GPUs it takes, by index."""
+    servers: int = 1
+    """How many servers share those GPUs equally."""
+    args: Args = {}
+    """Flags on top of the recipe's."""
+    env: dict[EnvName, str] = {}
+    """Variables on top of the recipe's."""
+
+
+class Router(Section):
+    args: Args = {}
+    """Flags for SGLang's router."""
+
+
+class Guard(Section):
+    enabled: bool = True
+    """Stop the engine just before unified memory runs out, which would freeze the host."""
+    horizon: Duration = 2
+    """Fire when a sustained fall would use up the available memory within this time."""
+    below: Size = 4 * GIB
+    """Never fire while more than this is available."""
+
+
+class Recipe(Section):
+    version: Literal[1]
+    """The format of this file."""
+    description: str = ""
+    """One line for `list`."""
+    engine: EngineName
+    """The server to run."""
+    model: str
+    """A Hugging Face name (`owner/name`, or `owner/name:QUANT` for GGUF), or a path on the nodes."""
+    revision: str | None = None
+    """The model's branch, tag or commit."""
+    extra_models: tuple[str, ...] = ()
+    """Other Hugging Face models that the flags name, such as a draft model. They are staged too."""
+    nodes: int | tuple[Name, ...] = 1
+    """How many of the inventory's nodes to use, or their names."""
+    gpus: int | tuple[int, ...] | None = None
+    """How many GPUs to take on each node, or their indices; by default what the parallel sizes need."""
+    port: Port = 8000
+    """Where clients connect."""
+    container: Container | None = None
+    """Run in Docker."""
+    process: Process | None = None
+    """Run as plain processes instead."""
+    ray: Ray | None = None
+    """Spread vLLM with Ray. Omit it for the engine's own multi-node mode."""
+    args: Args = {}
+    """The engine's flags. `true` is a bare flag, a list gives several values and a map becomes JSON."""
+    env: dict[EnvName, str] = {}
+    """The engine's environment."""
+    secrets: tuple[EnvName, ...] = ()
+    """Variables whose values come from your environment and stay out of every record."""
+    mods: tuple[str, ...] = ()
+    """Folders beside the recipe, each with a `run.sh` that runs on every node before Ray and the server."""
+    patches: dict[str, str] = {}
+    """Files mounted over the image's: a path in the container, and a file beside the recipe."""
+    before: tuple[str, ...] = ()
+    """Bash text that runs in every rank after the mods. What it exports reaches the engine."""
+    after: tuple[str, ...] = ()
+    """Bash text that runs in the serving rank once a launch is ready."""
+    prefill: Group | None = None
+    """SGLang's prefill servers."""
+    decode: Group | None = None
+    """SGLang's decode servers."""
+    router: Router | None = None
+    """The router in front of them."""
+    guard: Guard = Guard()
+    """The memory guard."""
+    hang_after: Duration = 600
+    """How long tokens and KV use must stay flat, with generation failing, before a repair restarts the server."""
+    waive: tuple[str, ...] = ()
+    """Pre-flight codes that should warn rather than refuse."""
+    ready: Ready = Ready()
+    """What the server must prove."""
+
+    def flag(self, *names: str) -> FlagValue | None:
+        """The value under any of one flag's spellings."""
+        return next((self.args[name] for name in names if name in self.args), None)
+
+    @property
+    def node_count(self) -> int:
+        return self.nodes if isinstance(self.nodes, int) else len(self.nodes)
+
+    @property
+    def model_is_path(self) -> bool:
+        return self.model.startswith(("/", "~"))

@@ -1,0 +1,68 @@
+"""A spec is everything a launch depends on, so that replaying one needs no editable file and no movable tag."""
+
+from typing import Literal
+
+from orchestrator.config.inventory import Inventory, Node
+from orchestrator.config.recipe import Recipe
+from orchestrator.errors import Refusal
+from orchestrator.model import Value
+
+
+class File(Value):
+    base64: str
+    executable: bool = False
+
+
+class Mod(Value):
+    name: str
+    files: dict[str, File]
+    """By path inside the mod's folder."""
+
+
+class Weights(Value):
+    """Where one node keeps the model."""
+
+    path: str
+    """What the engine is given: a folder, or a GGUF file."""
+    mounts: tuple[str, ...]
+    """Folders that a container must see, read-only at the same path, for `path` and its links to resolve."""
+
+
+class Pins(Value):
+    """What the recipe's movable names meant when they were staged."""
+
+    images: dict[str, str] = {}
+    """Each node's own image ID."""
+    revision: str | None = None
+    weights: dict[str, Weights] = {}
+    """By node."""
+
+
+class Spec(Value):
+    format: Literal[1] = 1
+    name: str
+    """The deployment's name, which is the recipe's."""
+    recipe: Recipe
+    inventory: Inventory
+    mods: tuple[Mod, ...] = ()
+    patches: dict[str, File] = {}
+    """By path in the container."""
+    pins: Pins = Pins()
+
+    @property
+    def nodes(self) -> tuple[Node, ...]:
+        """The nodes that the recipe takes; the first one serves."""
+        wanted, have = self.recipe.nodes, {node.name: node for node in self.inventory.nodes}
+        fix = f"The inventory has {', '.join(have)}. Change `nodes` in the recipe, or pick another inventory with -i."
+        if isinstance(wanted, int):
+            if wanted > len(have):
+                raise Refusal(f"{self.name} needs {wanted} nodes.", fix, code="too_few_nodes")
+            return self.inventory.nodes[:wanted]
+        if missing := [name for name in wanted if name not in have]:
+            raise Refusal(f"{self.name} needs the node {', '.join(missing)}.", fix, code="unknown_node")
+        return tuple(have[name] for name in wanted)
+
+    @property
+    def secret_names(self) -> tuple[str, ...]:
+        """The secrets that the ranks receive."""
+        return tuple(dict.fromkeys(filter(None, (self.inventory.api_key, *self.recipe.secrets))))

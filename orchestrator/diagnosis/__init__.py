@@ -1,0 +1,1 @@
+"""What an engine's log says: progress, and the cause of a failure."""

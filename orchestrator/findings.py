@@ -1,0 +1,33 @@
+"""One shape for everything that a probe, a pre-flight check or a log can find."""
+
+from collections.abc import Iterable
+from typing import Literal, Self
+
+from orchestrator.errors import OrchestrateError
+from orchestrator.model import Value
+
+Severity = Literal["error", "warning", "info"]
+
+
+class Finding(Value):
+    code: str
+    severity: Severity
+    message: str
+    """What was seen."""
+    fix: str = ""
+    probe: str = ""
+    node: str = ""
+    meaning: str = ""
+    look_alike: str = ""
+    """What it does not mean, where another fault looks the same."""
+    evidence: str = ""
+    """The whole log line that shows it."""
+    curl: str = ""
+
+    @classmethod
+    def from_error(cls, error: OrchestrateError) -> Self:
+        return cls(code=error.code, severity="error", message=error.message, fix=error.fix, node=error.node)
+
+
+def errors_in(findings: Iterable[Finding]) -> list[Finding]:
+    return [finding for finding in findings if finding.severity == "error"]

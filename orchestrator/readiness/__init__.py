@@ -1,0 +1,1 @@
+"""Probes that prove a server works, or name its fault."""

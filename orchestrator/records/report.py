@@ -1,0 +1,89 @@
+"""The report of one rollout or check: the one value behind every rendering."""
+
+from datetime import datetime
+from typing import Literal
+
+from orchestrator.findings import Finding
+from orchestrator.model import Value
+from orchestrator.results import Readiness
+
+Trigger = Literal["up", "rollback", "restore", "boot", "repair", "check"]
+Verdict = Literal["ready", "not_ready", "inconclusive", "failed", "refused", "cancelled", "interrupted"]
+"""`not_ready` answers but failed a required probe; `failed` is of no use; `interrupted` lost its runner."""
+
+
+class Phase(Value):
+    """A span of the timeline: a phase of the rollout or, with `rank` set, a stage of that rank's load."""
+
+    name: str
+    start: float
+    """Seconds after the rollout started."""
+    seconds: float
+    rank: str = ""
+
+
+class Stopped(Value):
+    node: str
+    kind: Literal["deployment", "unit", "container", "process"]
+    name: str
+    reason: str
+    restart: str = ""
+    """The command that brings it back; empty if none can."""
+
+
+class NodeReport(Value):
+    name: str
+    memory_total: int | None = None
+    available_before: int | None = None
+    available_after: int | None = None
+    """Bytes, before and after eviction."""
+    image_id: str | None = None
+
+
+class RankReport(Value):
+    name: str
+    node: str
+    role: str
+    command: str
+    """The engine's command line, or Ray's on a rank that runs no server."""
+
+
+class Restore(Value):
+    """What became of the attempt to bring back a good rollout that this one displaced."""
+
+    deployment: str
+    source: int
+    number: int
+    verdict: Verdict
+    summary: str
+
+
+class Report(Value):
+    format: Literal[1] = 1
+    number: int
+    deployment: str
+    verdict: Verdict
+    summary: str
+    trigger: Trigger
+    user: str
+    """Who asked, as `user@host`."""
+    tool_version: str
+    started: datetime
+    seconds: float
+    engine: str
+    model: str
+    revision: str | None = None
+    image: str | None = None
+    endpoint: str = ""
+    restarted: bool = False
+    """False when the running ranks already matched, or nothing was launched."""
+    findings: tuple[Finding, ...] = ()
+    """All of them, the readiness ones included; the headline first."""
+    stopped: tuple[Stopped, ...] = ()
+    nodes: tuple[NodeReport, ...] = ()
+    ranks: tuple[RankReport, ...] = ()
+    phases: tuple[Phase, ...] = ()
+    readiness: Readiness | None = None
+    restores: tuple[Restore, ...] = ()
+    next_step: str = ""
+    """A command that the user may want now, such as `orchestrate rollback`."""

@@ -1,0 +1,1 @@
+"""Reaching the head from wherever the command was typed."""

@@ -1,0 +1,56 @@
+"""What the readiness probes return. Records store it and reports render it."""
+
+from typing import Literal
+
+from pydantic import JsonValue
+
+from orchestrator.findings import Finding
+from orchestrator.model import Value
+
+
+class Exchange(Value):
+    """One request and its reply. Long texts are clipped."""
+
+    arm: str
+    """What this request varied, such as `512 tokens` or `thinking off`."""
+    method: str = "POST"
+    path: str
+    request: dict[str, JsonValue] | None = None
+    status: int | None = None
+    error: str = ""
+    content: str = ""
+    reasoning: str = ""
+    tool_calls: tuple[dict[str, JsonValue], ...] = ()
+    finish_reason: str | None = None
+    completion_tokens: int | None = None
+    seconds: float = 0
+
+
+class ProbeResult(Value):
+    name: str
+    outcome: Literal["passed", "failed", "inconclusive", "skipped"]
+    required: bool
+    summary: str
+    exchanges: tuple[Exchange, ...] = ()
+    arms: tuple[Exchange, ...] = ()
+    """The attempts at one question after its budget ran out, to be shown side by side."""
+
+
+class Readiness(Value):
+    format: Literal[1] = 1
+    verdict: Literal["ready", "not_ready", "inconclusive"]
+    url: str
+    model: str = ""
+    engine: str = ""
+    findings: tuple[Finding, ...] = ()
+    """The headline first."""
+    probes: tuple[ProbeResult, ...] = ()
+    first_token_seconds: float | None = None
+    tokens_per_second: float | None = None
+    requests: int = 0
+    completion_tokens: int = 0
+    seconds: float = 0
+
+    @property
+    def ready(self) -> bool:
+        return self.verdict == "ready"

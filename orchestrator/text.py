@@ -1,0 +1,40 @@
+"""Text from users, logs and models, made safe to show."""
+
+import json
+import re
+from collections.abc import Iterable
+
+GIB = 1024**3
+MIB = 1024**2
+REDACTED = "[redacted]"
+
+# Control characters could move a terminal's cursor, and direction overrides could reorder what it shows.
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def gib(size: float) -> str:
+    return f"{size / GIB:.1f} GiB"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 10:
+        return f"{seconds:.1f} s"
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes} min {rest} s" if minutes else f"{rest} s"
+
+
+class Redactor:
+    """Replaces secret values, also as JSON or Python would have escaped them."""
+
+    def __init__(self, secrets: Iterable[str] = ()) -> None:
+        forms = {form for value in secrets if value for form in (value, json.dumps(value)[1:-1], repr(value)[1:-1])}
+        self._forms = sorted(forms, key=len, reverse=True)
+
+    def __call__(self, text: str) -> str:
+        for form in self._forms:
+            text = text.replace(form, REDACTED)
+        return text
