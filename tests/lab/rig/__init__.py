@@ -1,0 +1,1 @@
+"""The test lab: real nodes and real engines on one small machine. See docs/lab.md."""
