@@ -1,0 +1,26 @@
+"""A report as one self-contained page that runs no script and fetches nothing."""
+
+import base64
+import hashlib
+from importlib.resources import files
+
+from jinja2 import Environment, StrictUndefined
+from markupsafe import Markup
+
+from orchestrator.records.outline import report_outline
+from orchestrator.records.report import Report
+from orchestrator.text import duration, printable
+
+
+def render_html(report: Report) -> str:
+    folder = files(__package__)
+    style = (folder / "page.css").read_text(encoding="utf-8")
+    environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
+    environment.filters |= {"duration": duration, "kind": lambda block: type(block).__name__}
+    page = environment.from_string((folder / "page.html").read_text(encoding="utf-8")).render(
+        report=report,
+        blocks=report_outline(report, full=True),
+        style=Markup(style),
+        style_hash=base64.b64encode(hashlib.sha256(style.encode()).digest()).decode(),
+    )
+    return printable(page) + "\n"

@@ -1,0 +1,92 @@
+"""A report as GitHub-flavoured Markdown, for an issue or a chat."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+
+from orchestrator.records.blocks import (
+    Badge,
+    Block,
+    Cell,
+    Command,
+    Fields,
+    Headline,
+    Item,
+    Section,
+    Table,
+    Timeline,
+    Verbatim,
+    plain,
+)
+from orchestrator.records.outline import report_outline
+from orchestrator.records.report import Report
+from orchestrator.text import duration, printable
+
+# An underscore inside a word is never emphasis, and finding codes are easier to search for without a backslash.
+_MARKUP = re.compile(r"[\\`*\[\]<>&|~#$@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.|^[-+=]")
+_LIST_NUMBER = re.compile(r"^(\d+)([.)])(?= |$)")
+
+
+def render_markdown(report: Report) -> str:
+    return "\n\n".join(filter(None, _paragraphs(report_outline(report, full=True)))) + "\n"
+
+
+def _paragraphs(blocks: Iterable[Block]) -> Iterator[str]:
+    for block in blocks:
+        match block:
+            case Headline(badge, title, text):
+                yield f"# {badge.text.capitalize()}: {_inline(title)}"
+                yield _inline(text)
+            case Section(title, body):
+                yield f"## {_inline(title)}"
+                yield from _paragraphs(body)
+            case Item(badge, title, body):
+                yield f"### {badge.text.capitalize() + ': ' if badge else ''}{_inline(title)}"
+                yield from _paragraphs(body)
+            case Fields():
+                yield "\n".join(_field(label, cell) for label, cell in block.present)
+            case Table(header, rows):
+                yield _table(header, rows)
+            case Timeline():
+                spans = [(one.name, one.rank, duration(one.start), duration(one.seconds)) for one, _, _ in block.bars()]
+                yield _table(("Phase", "Rank", "Began at", "Took"), spans)
+            case Command(text):
+                yield _fenced(text, "sh")
+            case _:
+                yield _inline(block)
+
+
+def _field(label: str, cell: Cell) -> str:
+    start = f"- **{_inline(label)}:**"
+    if isinstance(cell, Verbatim | Command) and ("\n" in cell.text or len(cell.text) > 80):
+        return start + "".join(f"\n  {line}" for line in _fenced(cell.text).split("\n"))
+    return f"{start} {_inline(cell)}"
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[Cell]]) -> str:
+    def cell(value: Cell) -> str:
+        # A table is split at bars before code spans are read, so a cell that holds one is escaped as prose.
+        return _inline(plain(value) if "|" in plain(value) else value)
+
+    lines = [map(cell, header), ["---"] * len(header), *(map(cell, row) for row in rows)]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def _inline(cell: Cell) -> str:
+    text = " ".join(printable(plain(cell)).split())
+    if isinstance(cell, Badge):
+        return f"**{text}**"
+    if isinstance(cell, str) or not text:
+        return _LIST_NUMBER.sub(r"\1\\\2", _MARKUP.sub(r"\\\g<0>", text))
+    text = printable(cell.text).replace("\n", " ")
+    ticks, gap = _ticks(text, 1), " " if "`" in text else ""
+    return ticks + gap + text + gap + ticks
+
+
+def _fenced(text: str, language: str = "text") -> str:
+    fence = _ticks(text, 3)
+    return f"{fence}{language}\n{printable(text)}\n{fence}"
+
+
+def _ticks(text: str, at_least: int) -> str:
+    """More backticks than any run in the text, which therefore cannot end its own quotation."""
+    return "`" * max([at_least, *(len(run) + 1 for run in re.findall("`+", text))])

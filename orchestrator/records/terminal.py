@@ -1,0 +1,188 @@
+"""Reports for a terminal or a pipe.
+
+Lines are laid out here and not by Rich's tables, which pad to their width and cut what does not fit.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from rich.cells import cell_len
+from rich.console import Console, ConsoleOptions, RenderableType, RenderResult
+from rich.text import Text
+
+from orchestrator.findings import Finding
+from orchestrator.records import outline
+from orchestrator.records.blocks import (
+    Badge,
+    Block,
+    Cell,
+    Command,
+    Fields,
+    Headline,
+    Item,
+    Section,
+    Table,
+    Timeline,
+    Verbatim,
+    plain,
+)
+from orchestrator.records.report import Report
+from orchestrator.results import Readiness
+from orchestrator.text import duration, printable
+
+if TYPE_CHECKING:
+    from orchestrator.records.diff import Diff
+
+_STYLES = {"good": "bold green", "bad": "bold red", "warn": "bold yellow", "quiet": "bold blue"}
+_NARROWEST_COLUMN = 18
+_LONGEST_BAR = 40
+
+
+def render_report(report: Report, *, full: bool) -> RenderableType:
+    return _Page(outline.report_outline(report, full=full))
+
+
+def render_readiness(readiness: Readiness, *, full: bool = False) -> RenderableType:
+    return _Page(outline.readiness_outline(readiness, full=full))
+
+
+def render_findings(findings: Iterable[Finding]) -> RenderableType:
+    return _Page(outline.finding_items(findings))
+
+
+def render_history(reports: Iterable[Report]) -> RenderableType:
+    return _Page(outline.history_outline(reports))
+
+
+def render_diff(diff: "Diff") -> RenderableType:
+    from orchestrator.records.diff import diff_outline
+
+    return _Page(diff_outline(diff))
+
+
+@dataclass(frozen=True)
+class _Page:
+    blocks: Sequence[Block]
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        for line in _Layout(console, options.max_width, options.ascii_only).lines(self.blocks, 0):
+            line.rstrip()
+            line.overflow = "fold"
+            yield line
+
+
+@dataclass(frozen=True)
+class _Layout:
+    console: Console
+    width: int
+    ascii_only: bool
+
+    def lines(self, blocks: Sequence[Block], indent: int) -> Iterator[Text]:
+        margin = Text(" " * indent)
+        for index, block in enumerate(blocks):
+            if index and isinstance(block, Section | Item):
+                yield Text()
+            match block:
+                case Headline(badge, title, text):
+                    lead = Text.assemble((badge.text.upper(), _STYLES[badge.tone]), "  ")
+                    yield from self._after(lead, title, "bold")
+                    yield from self.lines([text] if text else [], indent)
+                case Section(title, body):
+                    yield from self._after(margin, title, "bold")
+                    yield from self.lines(body, indent + 2)
+                case Item(badge, title, body):
+                    yield from self._after(margin + _text(badge) + " " if badge else margin, title, "bold")
+                    yield from self.lines(body, indent + 2)
+                case Fields():
+                    yield from self._fields(block.present, margin)
+                case Table():
+                    yield from self._table(block, margin)
+                case Timeline():
+                    yield from self._table(self._bars(block, indent), margin)
+                case _:
+                    yield from self._after(margin, block)
+
+    def _after(self, lead: Text, cell: Cell, style: str = "") -> Iterator[Text]:
+        """A cell to the right of `lead`, wrapped under itself."""
+        margin = " " * lead.cell_len
+        if isinstance(cell, Command):
+            first, *rest = fold_command(printable(cell.text), self.width, margin)
+            yield lead + Text(first, "cyan")
+            yield from (Text(line, "cyan") for line in rest)
+            return
+        room = max(self.width - len(margin), 8)
+        for index, line in enumerate(_text(cell, style).wrap(self.console, room, overflow="fold")):
+            yield Text.assemble(margin if index else lead, line)
+
+    def _fields(self, pairs: Sequence[tuple[str, Cell]], margin: Text) -> Iterator[Text]:
+        widest = max((_text(label).cell_len for label, _ in pairs), default=0)
+        for label, cell in pairs:
+            yield from self._after(margin + _column(_text(label, "dim"), widest), cell)
+
+    def _table(self, table: Table, margin: Text) -> Iterator[Text]:
+        rows = [table.header, *table.rows] if any(table.header) else table.rows
+        widths = [max(_text(cell).cell_len for cell in column) for column in zip(*rows, strict=True)]
+        room = self.width - margin.cell_len - sum(width + 2 for width in widths[:-1])
+        one_line = not any("\n" in plain(cell) for row in rows for cell in row[:-1])
+        if one_line and room >= min(widths[-1], _NARROWEST_COLUMN):
+            for row in rows:
+                style = "dim" if row is table.header else ""
+                columns = (_column(_text(cell, style), width) for cell, width in zip(row[:-1], widths, strict=False))
+                yield from self._after(Text.assemble(margin, *columns), row[-1], style)
+            return
+        for first, *rest in table.rows:  # Too wide for columns, so each row becomes a list.
+            yield from self._after(margin, first, "bold")
+            yield from self._fields(Fields(list(zip(table.header[1:], rest, strict=True))).present, margin + "  ")
+
+    def _bars(self, timeline: Timeline, indent: int) -> Table:
+        bars = timeline.bars()
+        labels = [f"{phase.rank}: {phase.name}" if phase.rank else phase.name for phase, _, _ in bars]
+        times = [duration(phase.seconds) for phase, _, _ in bars]
+        time_width = max(map(len, times))
+        room = min(self.width - indent - max(map(cell_len, labels)) - time_width - 4, _LONGEST_BAR)
+        rows = []
+        for label, time, (phase, start, length) in zip(labels, times, bars, strict=True):
+            mark = "#" if self.ascii_only else "─" if phase.rank else "━"
+            gap = min(round(start * room), room - 1)
+            bar = " " * gap + mark * max(min(round(length * room), room - gap), 1) if room > 0 else ""
+            rows.append((label, time.rjust(time_width), Verbatim(bar)))
+        return Table(("", "", ""), rows)
+
+
+def _text(cell: Cell, style: str = "") -> Text:
+    if isinstance(cell, Badge):
+        style = _STYLES[cell.tone]
+    return Text.assemble((printable(plain(cell)).expandtabs(4), style))
+
+
+def _column(text: Text, width: int) -> Text:
+    return text + " " * (width + 2 - text.cell_len)
+
+
+def fold_command(command: str, width: int, margin: str) -> list[str]:
+    """Breaks a command, which starts after `margin`, into lines that a shell reads as the same command."""
+    if "\n" not in command and len(margin) + cell_len(command) <= width:
+        return [command]
+    lines, line, used, quote, escaped = [], "", len(margin), "", False
+    for index, char in enumerate(command):
+        if char == "\n":
+            lines.append(line)
+            line, used, escaped = "", 0, False
+            continue
+        if char == " " and not quote and not escaped and line.strip():
+            word = command[index + 1 : index + width].partition(" ")[0]
+            if used + cell_len(word) + 5 > width:
+                lines.append(line + " \\")
+                line, used = margin + "  ", len(margin) + 2
+                continue
+        if used + cell_len(char) + 3 > width and not escaped:
+            # Single quotes keep a backslash, so they close for the break; a margin here would split the word.
+            reopen = "'" if quote == "'" else ""
+            lines.append(line + reopen + "\\")
+            line, used = reopen, len(reopen)
+        line, used = line + char, used + cell_len(char)
+        if not escaped and char in "'\"" and quote in ("", char):
+            quote = "" if quote else char
+        escaped = char == "\\" and quote != "'" and not escaped
+    return [*lines, line]
