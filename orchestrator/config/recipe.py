@@ -5,7 +5,7 @@ from typing import Literal
 from pydantic import JsonValue
 
 from orchestrator.config.ready import Ready
-from orchestrator.config.values import Duration, EnvName, Name, Port, Section, Size
+from orchestrator.config.values import Count, Duration, EnvName, Index, Name, Port, Section, Size
 from orchestrator.text import GIB
 
 EngineName = Literal["vllm", "sglang", "llamacpp"]
@@ -62,9 +62,9 @@ class Group(Section):
 
     node: Name | None = None
     """The node that runs it; by default the first for prefill and the last for decode."""
-    gpus: tuple[int, ...]
+    gpus: tuple[Index, ...]
     """The GPUs it takes, by index."""
-    servers: int = 1
+    servers: Count = 1
     """How many servers share those GPUs equally."""
     args: Args = {}
     """Flags on top of the recipe's."""
@@ -99,9 +99,9 @@ class Recipe(Section):
     """The model's branch, tag or commit."""
     extra_models: tuple[str, ...] = ()
     """Other Hugging Face models that the flags name, such as a draft model. They are staged too."""
-    nodes: int | tuple[Name, ...] = 1
+    nodes: Count | tuple[Name, ...] = 1
     """How many of the inventory's nodes to use, or their names."""
-    gpus: int | tuple[int, ...] | None = None
+    gpus: Index | tuple[Index, ...] | None = None
     """How many GPUs to take on each node, or their indices; by default what the parallel sizes need."""
     port: Port = 8000
     """Where clients connect."""

@@ -3,11 +3,14 @@
 import re
 from typing import Annotated
 
-from pydantic import BeforeValidator, ConfigDict, Field, StringConstraints
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, WithJsonSchema
 
 from orchestrator.model import Value
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600}
+_NUMBER = r"[0-9]{1,18}(?:\.[0-9]+)?"
+_SPAN = rf"({_NUMBER}) ?(s|secs?|seconds?|m|mins?|minutes?|h|hrs?|hours?)"
+_SIZE = rf"({_NUMBER}) ?([kmgtKMGT]?)(?:[iI]?[bB]|i)?"
 _BYTES = {"": 1, "k": 1024, "m": 1024**2, "g": 1024**3, "t": 1024**4}
 
 
@@ -16,19 +19,54 @@ class Section(Value):
 
 
 def parse_duration(value: object) -> object:
-    if isinstance(value, str) and (match := re.fullmatch(r"(\d+(?:\.\d+)?) ?([smh])", value.strip())):
-        return float(match[1]) * _SECONDS[match[2]]
-    return value
+    if not isinstance(value, str) or re.fullmatch(_NUMBER, value):
+        return value
+    if not re.fullmatch(f"(?:{_SPAN} ?)+", value):
+        raise ValueError("a duration such as 90s, 20m or 1h30m, or a number of seconds")
+    return sum(float(number) * _SECONDS[unit[0]] for number, unit in re.findall(_SPAN, value))
 
 
 def parse_size(value: object) -> object:
-    if isinstance(value, str) and (match := re.fullmatch(r"(\d+(?:\.\d+)?) ?([kmgt]?)(?:i?b)?", value.lower())):
-        return int(float(match[1]) * _BYTES[match[2]])
-    return value
+    if not isinstance(value, str):
+        return value
+    if not (match := re.fullmatch(_SIZE, value)):
+        raise ValueError("a size such as 512MiB or 4GiB, or a number of bytes")
+    return int(float(match[1]) * _BYTES[match[2].lower()])
 
 
-Duration = Annotated[float, BeforeValidator(parse_duration), Field(gt=0)]
-Size = Annotated[int, BeforeValidator(parse_size), Field(ge=0)]
+def _matching(pattern: str, expected: str) -> AfterValidator:
+    def check(text: str) -> str:
+        if not re.fullmatch(pattern, text):
+            raise ValueError(expected)
+        return text
+
+    return AfterValidator(check)
+
+
+def _schema(title: str, kinds: str | list[str], pattern: str) -> WithJsonSchema:
+    return WithJsonSchema({"title": title, "type": kinds, "pattern": f"^(?:{pattern})$"})
+
+
+_NAME = r"[A-Za-z0-9][A-Za-z0-9_.-]{0,119}"
+_ENV_NAME = r"[A-Za-z_][A-Za-z0-9_]*"
+
+Duration = Annotated[
+    float,
+    Field(gt=0, allow_inf_nan=False),
+    BeforeValidator(parse_duration),
+    _schema("duration", ["number", "string"], f"{_NUMBER}|(?:{_SPAN} ?)+"),
+]
+Size = Annotated[int, Field(ge=0), BeforeValidator(parse_size), _schema("size", ["integer", "string"], _SIZE)]
 Port = Annotated[int, Field(ge=1, le=65535)]
-Name = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]*$", max_length=120)]
-EnvName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
+Count = Annotated[int, Field(ge=1)]
+Index = Annotated[int, Field(ge=0)]
+Name = Annotated[
+    str,
+    _matching(_NAME, "a name of letters, digits, dots, dashes and underscores that starts with a letter or digit"),
+    _schema("name", "string", _NAME),
+]
+EnvName = Annotated[
+    str,
+    _matching(_ENV_NAME, "a variable's name, such as HF_TOKEN: letters, digits and underscores"),
+    _schema("variable", "string", _ENV_NAME),
+]

@@ -1,0 +1,75 @@
+"""Finding recipes and inventories by name or path. Completion runs this, so it imports nothing slow."""
+
+import os
+from pathlib import Path
+from typing import Literal
+
+from orchestrator.errors import Refusal
+
+Kind = Literal["recipes", "inventories"]
+SUFFIXES = (".yaml", ".yml")
+_NOUNS = {"recipes": "recipe", "inventories": "inventory"}
+
+
+def config_dir() -> Path:
+    base = Path(os.environ.get("XDG_CONFIG_HOME", ""))
+    return (base if base.is_absolute() else Path.home() / ".config") / "orchestrate"
+
+
+def shipped_dir(kind: Kind) -> Path:
+    package = Path(__file__).resolve().parent.parent
+    in_wheel = package / "shipped" / kind
+    return in_wheel if in_wheel.is_dir() else package.parent / kind
+
+
+def _files_in(folder: Path) -> list[Path]:
+    try:
+        paths = sorted(folder.iterdir())
+    except OSError:
+        return []
+    return [path for path in paths if path.suffix.lower() in SUFFIXES and path.name[0] != "." and path.is_file()]
+
+
+def named_files(kind: Kind, *, shipped: bool = True) -> dict[str, Path]:
+    """Every name with the file it means. The working folder hides the user's, which hides the package's."""
+    found: dict[str, Path] = {}
+    for folder in [Path(kind), config_dir() / kind, *([shipped_dir(kind)] if shipped else [])]:
+        for path in _files_in(folder):
+            found.setdefault(path.stem, path)
+    return dict(sorted(found.items()))
+
+
+def recipe_names() -> list[str]:
+    return list(named_files("recipes"))
+
+
+def home_expanded(path: str) -> Path:
+    # Unlike Path.expanduser, this leaves `~nobody-here` as it is.
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
+def find(kind: Kind, name_or_path: str) -> Path:
+    noun, path = _NOUNS[kind], home_expanded(name_or_path)
+    has_suffix = path.suffix.lower() in SUFFIXES
+    if "/" in name_or_path or (has_suffix and path.exists()):
+        return path
+    known = named_files(kind)
+    name = path.stem if has_suffix else name_or_path
+    if found := known.get(name):
+        if twins := [other for other in _files_in(found.parent) if other.stem == name and other != found]:
+            raise Refusal(f"{name} could mean {found} or {twins[0]}.", "Remove one, or give a path.", code="bad_file")
+        return found
+    if path.is_file():
+        return path
+    raise Refusal(
+        f"There is no {noun} {name_or_path!r} in ./{kind}, in {config_dir() / kind} or among those shipped.",
+        did_you_mean(name, list(known)) or f"Give a path, or one of: {', '.join(known)}.",
+        code=f"unknown_{noun}",
+    )
+
+
+def did_you_mean(word: str, choices: list[str]) -> str:
+    from difflib import get_close_matches
+
+    close = get_close_matches(word.lower(), choices, n=1)
+    return f"Did you mean `{close[0]}`?" if close else ""

@@ -1,0 +1,47 @@
+"""Secrets' values: from the environment, else from private files in the user's config folder."""
+
+import os
+import re
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+
+from orchestrator.config.lookup import config_dir
+from orchestrator.errors import Refusal
+
+
+def secret_path(name: str) -> Path:
+    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+        raise Refusal("A secret's name is a variable's name.", "Use one like SPARK_API_KEY.", code="bad_secret")
+    return config_dir() / "secrets" / name
+
+
+def read_secrets(names: Iterable[str]) -> dict[str, str]:
+    """Leaves out the missing and the empty."""
+    values = {name: os.environ.get(name) or _read_file(secret_path(name)) for name in names}
+    return {name: value for name, value in values.items() if value.strip()}
+
+
+def _read_file(path: Path) -> str:
+    if not path.is_file():
+        return ""
+    if path.stat().st_mode & 0o077:
+        raise Refusal(f"Other users can open the secret {path}.", f"chmod 600 {path}", code="bad_secret")
+    try:
+        value = path.read_bytes().decode("utf-8-sig").rstrip("\r\n")
+    except UnicodeDecodeError:
+        value = "\0"
+    if "\0" in value:
+        raise Refusal(f"The secret {path} is not UTF-8 text.", "Save it again as UTF-8.", code="bad_secret")
+    return value
+
+
+def save_secret(name: str, value: str) -> Path:
+    path = secret_path(name)
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    descriptor, temporary = tempfile.mkstemp(dir=path.parent, prefix=".")
+    with os.fdopen(descriptor, "w", encoding="utf-8") as file:
+        file.write(value + "\n")
+        file.flush()
+        os.fsync(descriptor)
+    return Path(temporary).replace(path)
