@@ -1,0 +1,35 @@
+import os
+import sys
+
+import pytest
+
+from tests.lab.rig import Lab, is_running
+
+
+@pytest.fixture(scope="session")
+def lab():
+    """Two nodes. A lab that $ORCHESTRATE_LAB names and that is already up is used, and left up."""
+    if sys.platform != "linux" or os.geteuid() != 0:
+        pytest.skip("the lab's nodes need root on Linux")
+    name = os.environ.get("ORCHESTRATE_LAB") or f"test-{os.getpid()}"
+    if is_running(name):
+        yield Lab.attach(name)
+    else:
+        with Lab(name) as started:
+            yield started
+
+
+@pytest.fixture
+def clean_lab(lab):
+    """Reset before the test and not after it, so that what a failure left can be looked at."""
+    lab.reset()
+    return lab
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """In CI, a lab that did not run must not look like a lab that passed."""
+    report = yield
+    if report.skipped and not hasattr(report, "wasxfail") and os.environ.get("CI") == "true":
+        report.outcome, report.longrepr = "failed", f"a lab test may not be skipped in CI. {report.longrepr[2]}"
+    return report

@@ -1,0 +1,111 @@
+"""The cached root filesystems of the nodes and of their images, and the product's dependencies for them."""
+
+import os
+import platform
+import re
+import shutil
+import tomllib
+from pathlib import Path
+
+from . import engines
+from .cache import LabError, cache_dir, cached, call, digest, locked
+
+CHECKOUT = Path(__file__).resolve().parents[3]
+USER, UID, PASSWORD = "ops", 1000, "lab-password"
+
+HOST_TOOLS = {
+    "mmdebstrap": "mmdebstrap",
+    "systemd-nspawn": "systemd-container",
+    "ip": "iproute2",
+    "ssh-keygen": "openssh-client",
+    "rsync": "rsync",
+    "pgrep": "procps",
+    "curl": "curl",
+    "nsenter": "util-linux",
+}
+NODE_PACKAGES = (
+    "systemd,systemd-sysv,dbus,libpam-systemd,openssh-server,sudo,docker.io,iproute2,iputils-ping,procps,python3,"
+    "rsync,curl"
+)
+IMAGE_PACKAGES = "python3,libnuma1,libgomp1,libstdc++6,procps"
+NODE_SETUP = f"""
+useradd --create-home --uid {UID} --shell /bin/bash --groups docker,sudo {USER}
+echo {USER}:{PASSWORD} | chpasswd
+rm -f /etc/ssh/ssh_host_* /var/lib/dbus/machine-id
+systemctl mask apt-daily.timer apt-daily-upgrade.timer dpkg-db-backup.timer e2scrub_all.timer e2scrub_reap.service \\
+    fstrim.timer console-getty.service
+"""
+
+
+def host_tools():
+    """Install the programs that the lab needs on this machine, where any is missing."""
+    if os.geteuid() != 0:
+        raise LabError("the lab's nodes need root")
+    missing = sorted({package for tool, package in HOST_TOOLS.items() if not shutil.which(tool)})
+    if not shutil.which("apt-get") or engines.base_python() != engines.SYSTEM_PYTHON:
+        raise LabError("the lab's nodes are built from this machine's apt sources: Debian 12 or Ubuntu 24.04, or newer")
+    if missing:
+        with locked(cache_dir() / "apt.lock"):
+            # An unreachable third-party source fails the update, and is no reason to give up.
+            call("sh", "-c", "apt-get update || true")
+            install = ["apt-get", "install", "-y", "--no-install-recommends", "-o", "DPkg::Lock::Timeout=300"]
+            call(*install, *missing, env={"DEBIAN_FRONTEND": "noninteractive"})
+
+
+def _bootstrap(name, variant, packages, setup):
+    """The machine's own release, so that virtual environments built on its Python run inside."""
+    release = platform.freedesktop_os_release()
+    candidates = (Path(f"/etc/apt/sources.list.d/{release['ID']}.sources"), Path("/etc/apt/sources.list"))
+    sources = next(path for path in candidates if path.exists())
+
+    def build(folder):
+        # In a mount namespace of its own, a bootstrap that is killed leaves nothing mounted in the cache.
+        command = ["unshare", "--mount", "mmdebstrap", f"--variant={variant}", f"--include={packages}"]
+        for unused in ("doc", "man", "locale", "info"):
+            command.append(f"--dpkgopt=path-exclude=/usr/share/{unused}/*")
+        call(*command, release["VERSION_CODENAME"], folder, sources)
+        call("chroot", folder, "sh", "-e", input=setup)
+
+    # The version is in the name because running labs have the old one mounted.
+    return cached(f"{name}-{digest(release['VERSION_CODENAME'], packages, setup)}", "1", build)
+
+
+def node_root():
+    return _bootstrap("node", "apt", NODE_PACKAGES, NODE_SETUP)
+
+
+def image_root():
+    return _bootstrap("image", "essential", IMAGE_PACKAGES, "rm -rf /dev/* /var/cache/* /var/log/* /etc/resolv.conf")
+
+
+def _requirements():
+    wanted = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]["dependencies"]
+    return wanted, re.findall(r"^[\w.-]+==[^\\\n]+", (CHECKOUT / "requirements-dev.txt").read_text(), re.MULTILINE)
+
+
+def _system_pip(*words):
+    call(engines.tools() / "bin/pip", "--python", engines.SYSTEM_PYTHON, *words)
+
+
+def wheels():
+    """Wheels of the product's run-time dependencies, at the locked versions, for the nodes' Python."""
+    wanted, pins = _requirements()
+
+    def build(folder):
+        folder.mkdir()
+        constraints = folder / "constraints.txt"
+        constraints.write_text("\n".join(pins))
+        _system_pip("download", "--only-binary", ":all:", "-c", constraints, "-d", folder, *wanted)
+        constraints.unlink()
+
+    return cached(f"wheels-{digest(wanted, pins)}", "1", build)
+
+
+def libraries():
+    """The same wheels unpacked, for running the checkout on a node."""
+    source = wheels()
+
+    def build(folder):
+        _system_pip("install", "--no-index", "--no-deps", "--target", folder, *source.glob("*.whl"))
+
+    return cached(source.name.replace("wheels", "libraries"), "1", build)
