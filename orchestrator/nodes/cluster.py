@@ -1,0 +1,88 @@
+"""The inventory's nodes as the head sees them: one shell each, used all at once."""
+
+import threading
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Self, TypeVar
+
+from orchestrator.config.inventory import Inventory, Node
+from orchestrator.errors import OrchestrateError
+from orchestrator.nodes.local import LocalShell
+from orchestrator.nodes.openssh import resolve
+from orchestrator.nodes.shell import Shell
+
+Key = TypeVar("Key")
+Result = TypeVar("Result")
+
+
+def try_each(keys: Iterable[Key], work: Callable[[Key], Result]) -> dict[Key, Result | OrchestrateError]:
+    """Runs `work` for all keys at once, and gives each one's result or error."""
+    order = list(keys)
+    outcomes: dict[Key, Result | OrchestrateError] = {}
+    crashes: list[BaseException] = []
+
+    def run(key: Key) -> None:
+        try:
+            outcomes[key] = work(key)
+        except OrchestrateError as error:
+            outcomes[key] = error
+        except BaseException as crash:  # noqa: BLE001 - raised again in the caller's thread.
+            crashes.append(crash)
+
+    # Unlike a pool's, daemon threads do not hold up the exit after an interrupt.
+    threads = [threading.Thread(target=run, args=(key,), daemon=True) for key in order]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    if crashes:
+        raise crashes[0]
+    return {key: outcomes[key] for key in order}
+
+
+def each(keys: Iterable[Key], work: Callable[[Key], Result]) -> dict[Key, Result]:
+    """Like `try_each`, but raises the first error once all have finished."""
+    results = {}
+    for key, outcome in try_each(keys, work).items():
+        if isinstance(outcome, OrchestrateError):
+            raise outcome
+        results[key] = outcome
+    return results
+
+
+def route_file(state: Path, node: Node) -> Path:
+    """An ssh config that the head uses for this node instead of the user's, if it exists."""
+    return state / "ssh" / f"{node.name}.conf"
+
+
+class Cluster:
+    def __init__(self, inventory: Inventory, state: Path) -> None:
+        self._inventory, self._state = inventory, state
+        self._nodes = {node.name: node for node in inventory.nodes}
+        self._opening = {name: threading.Lock() for name in self._nodes}
+        self._shells: dict[str, Shell] = {}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._nodes
+
+    def __getitem__(self, name: str) -> Shell:
+        with self._opening[name]:
+            if name not in self._shells:
+                self._shells[name] = self._open(self._nodes[name])
+            return self._shells[name]
+
+    def _open(self, node: Node) -> Shell:
+        destination = self._inventory.destination(node)
+        if destination is None or node == self._inventory.head:
+            return LocalShell(node.name)
+        from orchestrator.nodes.ssh import SshShell
+
+        route = route_file(self._state, node)
+        return SshShell(node.name, resolve(destination, route if route.exists() else None))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for shell in self._shells.values():
+            shell.close()

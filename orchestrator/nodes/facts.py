@@ -1,0 +1,161 @@
+"""What is known about a node. None means that it could not be read, which is not the same as empty."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+LABEL = "orchestrate."
+Runtime = Literal["docker", "process"]
+
+
+@dataclass(frozen=True)
+class Gpu:
+    index: int
+    uuid: str
+    name: str
+    memory_total: int | None
+    """None where the GPU shares the host's memory, as a GB10 does."""
+    memory_free: int | None
+    clock_mhz: int | None
+
+
+@dataclass(frozen=True)
+class GpuHolder:
+    gpu_uuid: str
+    pid: int
+    name: str
+    memory: int | None
+
+
+@dataclass(frozen=True)
+class Interface:
+    name: str
+    up: bool
+    mtu: int
+    addresses: tuple[str, ...]
+    """With their prefix lengths."""
+
+
+@dataclass(frozen=True)
+class RdmaDevice:
+    name: str
+    netdev: str
+    active: bool
+    infiniband: bool
+    ipv4_gids: dict[int, str]
+    """The RoCE v2 entries that carry an IPv4 address, by index."""
+
+
+@dataclass(frozen=True)
+class Process:
+    pid: int
+    parent: int
+    uid: int
+    started: int
+    """Clock ticks since boot. With the id, it tells a process from a later one."""
+    argv: tuple[str, ...]
+    cgroup: str = ""
+    memory: int = 0
+    inner_pid: int = 0
+    """Its id inside its container."""
+    visible_gpus: str | None = None
+
+
+@dataclass(frozen=True)
+class Listener:
+    port: int
+    address: str
+    pids: tuple[int, ...] = ()
+    """Empty for another user's socket."""
+    cgroup: str = ""
+
+
+@dataclass(frozen=True)
+class Container:
+    id: str
+    name: str
+    image: str
+    status: str
+    pid: int = 0
+    exit_code: int = 0
+    command: tuple[str, ...] = ()
+    labels: dict[str, str] = field(default_factory=dict)
+    removed_on_stop: bool = False
+    restart_policy: str = "no"
+    gpus: str = ""
+    """`all`, a list of indices or UUIDs, or empty for no access."""
+    published_ports: tuple[int, ...] = ()
+
+    @property
+    def active(self) -> bool:
+        return self.status in ("running", "paused", "restarting")
+
+
+@dataclass(frozen=True)
+class Unit:
+    name: str
+    cgroup: str
+    command: tuple[str, ...]
+    of_user: bool = False
+    transient: bool = False
+
+
+@dataclass(frozen=True)
+class Instance:
+    """One of our ranks, running or not."""
+
+    node: str
+    runtime: Runtime
+    handle: str
+    """The container's name, or the supervised rank's folder."""
+    deployment: str
+    rank: str
+    rollout: int
+    fingerprint: str
+    gpus: tuple[int, ...]
+    ports: tuple[int, ...]
+    running: bool
+    exit_code: int | None = None
+    pid: int = 0
+
+
+@dataclass(frozen=True)
+class Facts:
+    node: str
+    hostname: str = ""
+    arch: str = ""
+    kernel: str = ""
+    user: str = ""
+    uid: int = 0
+    home: str = ""
+    state: str = ""
+    """The tool's folder on this node."""
+    hub: str = ""
+    """The Hugging Face cache."""
+    boot_id: str = ""
+    booting: bool = False
+    memory: dict[str, int] = field(default_factory=dict)
+    """`/proc/meminfo`, in bytes."""
+    gpus: tuple[Gpu, ...] | None = ()
+    holders: tuple[GpuHolder, ...] | None = ()
+    interfaces: tuple[Interface, ...] | None = ()
+    rdma: tuple[RdmaDevice, ...] = ()
+    rdma_files: bool = False
+    """Whether `/dev/infiniband` exists."""
+    processes: tuple[Process, ...] = ()
+    listeners: tuple[Listener, ...] = ()
+    containers: tuple[Container, ...] | None = ()
+    units: tuple[Unit, ...] | None = ()
+    """The services that run, or are about to."""
+    instances: tuple[Instance, ...] = ()
+    sudo_rules: str = ""
+    unreadable: dict[str, str] = field(default_factory=dict)
+    """Why a fact is None, by the fact's name."""
+    has_docker: bool = True
+
+    @property
+    def unified_memory(self) -> bool:
+        """Assumed where the GPUs could not be read, because that is the careful side."""
+        return self.gpus is None or any(gpu.memory_total is None for gpu in self.gpus)
+
+    def interface_with(self, address: str) -> Interface | None:
+        return next((i for i in self.interfaces or () if any(a.split("/")[0] == address for a in i.addresses)), None)

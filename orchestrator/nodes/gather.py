@@ -1,0 +1,112 @@
+"""A node's facts, in one round trip."""
+
+import json
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any, TypeVar
+
+from orchestrator.errors import Refusal
+from orchestrator.nodes import parsers
+from orchestrator.nodes.facts import LABEL, Container, Facts, Instance, Process, Runtime
+from orchestrator.nodes.shell import Shell
+
+Item = TypeVar("Item")
+LABELS_FORMAT = 1
+_NOT_INSTALLED = 127
+# systemd can say "starting" for ever, as when a splash screen never quits.
+_LONGEST_BOOT_SECONDS = 300
+
+
+def gather(shell: Shell, *, brief: bool = False) -> Facts:
+    """`brief` leaves interfaces, units and sudo rules unknown."""
+    return read_facts(shell.node, shell.call("facts", deadline=45, node=shell.node, brief=brief))
+
+
+def read_facts(node: str, raw: Mapping[str, Any]) -> Facts:
+    unreadable: dict[str, str] = {}
+
+    def parsed(name: str, parse: Callable[[str], tuple[Item, ...]]) -> tuple[Item, ...] | None:
+        """A machine without the program has none of the things that it would list."""
+        done = raw.get(name, {"status": 1, "errors": "not read", "output": ""})
+        if done["status"] == _NOT_INSTALLED and name != "addresses":
+            return ()
+        try:
+            if not done["status"]:
+                return parse(done["output"])
+            unreadable[name] = (done["errors"] or done["output"]).strip()[:500]
+        except (ValueError, KeyError, TypeError) as error:
+            unreadable[name] = f"unexpected output ({error})"
+        return None
+
+    processes = tuple(filter(None, map(parsers.parse_process, raw["processes"])))
+    containers = parsed("containers", parsers.parse_containers)
+    units = parsed("units", partial(parsers.parse_units, of_user=False))
+    user_units = parsed("user_units", partial(parsers.parse_units, of_user=True)) or ()
+    starting = raw.get("system", {}).get("output", "").strip() in ("initializing", "starting")
+    return Facts(
+        node=node,
+        **{name: raw[name] for name in ("hostname", "arch", "kernel", "user", "uid", "home", "state", "hub")},
+        boot_id=(raw["boot_id"] or "").strip(),
+        booting=starting and (parsers.number(raw["uptime"] or "") or 0) < _LONGEST_BOOT_SECONDS,
+        memory=parsers.parse_meminfo(raw["meminfo"] or ""),
+        gpus=parsed("gpus", parsers.parse_gpus),
+        holders=parsed("holders", parsers.parse_holders),
+        interfaces=parsed("addresses", parsers.parse_interfaces),
+        rdma=tuple(map(parsers.parse_rdma_device, raw["rdma"])),
+        rdma_files=raw["rdma_files"],
+        processes=processes,
+        listeners=parsed("listeners", parsers.parse_listeners) or parsers.parse_proc_listeners(raw["tcp"]),
+        containers=containers,
+        units=None if units is None else units + user_units,
+        instances=(*_in_docker(node, raw["state"], containers or ()), *_supervised(node, raw["supervised"], processes)),
+        sudo_rules=raw.get("sudo", {}).get("output", ""),
+        unreadable=unreadable,
+        has_docker=raw["containers"]["status"] != _NOT_INSTALLED,
+    )
+
+
+def _in_docker(node: str, state: str, containers: Sequence[Container]) -> Iterator[Instance]:
+    for container in containers:
+        # Another user's ranks, or those of another state folder, are somebody else's model server.
+        if container.labels.get(f"{LABEL}state") == state:
+            exit_code = None if container.active else container.exit_code
+            yield _instance(node, "docker", container.name, container.labels, container.pid, exit_code)
+
+
+def _supervised(node: str, found: Sequence[Mapping[str, Any]], processes: Sequence[Process]) -> Iterator[Instance]:
+    alive = {f"{process.pid} {process.started}": process.pid for process in processes}
+    for rank in found:
+        pid = alive.get(rank["pid"], 0)
+        try:
+            labels = json.loads(rank["labels"] or "")
+        except ValueError:
+            continue
+        yield _instance(node, "process", rank["folder"], labels, pid, parsers.number(rank["status"] or ""))
+
+
+def _instance(
+    node: str, runtime: Runtime, handle: str, labels: Mapping[str, str], pid: int, exit_code: int | None
+) -> Instance:
+    def label(name: str) -> str:
+        return labels.get(LABEL + name, "")
+
+    def numbers(name: str) -> tuple[int, ...]:
+        return tuple(int(word) for word in label(name).split(",") if word.isdecimal())
+
+    if (parsers.number(label("format")) or 0) > LABELS_FORMAT:
+        message = f"{node}: {handle} was started by a newer orchestrate."
+        raise Refusal(message, "Upgrade orchestrate.", code="newer_format", node=node)
+    return Instance(
+        node=node,
+        runtime=runtime,
+        handle=handle,
+        deployment=label("deployment"),
+        rank=label("rank"),
+        rollout=parsers.number(label("rollout")) or 0,
+        fingerprint=label("fingerprint"),
+        gpus=numbers("gpus"),
+        ports=numbers("ports"),
+        running=pid > 0,
+        exit_code=exit_code,
+        pid=pid,
+    )

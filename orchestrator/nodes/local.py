@@ -1,0 +1,81 @@
+"""The shell of this machine."""
+
+import os
+import select
+import subprocess
+import time
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
+from typing import IO, cast
+
+from orchestrator.nodes.shell import Channel, NoAnswer, Shell
+
+_KEPT_ERRORS = 64 * 1024
+
+
+class LocalShell(Shell):
+    def start(self, argv: Sequence[str]) -> Channel:
+        return _LocalChannel(self.node, argv)
+
+    def reach(self, host: str, port: int) -> AbstractContextManager[tuple[str, int]]:
+        return nullcontext((host, port))
+
+    def close(self) -> None:
+        """There is no connection to close."""
+
+
+class _LocalChannel:
+    def __init__(self, node: str, argv: Sequence[str]) -> None:
+        self._node = node
+        pipe = subprocess.PIPE
+        self._process = subprocess.Popen(argv, stdin=pipe, stdout=pipe, stderr=pipe, bufsize=0, start_new_session=True)
+        self._input = cast(IO[bytes], self._process.stdin)
+        self._output = cast(IO[bytes], self._process.stdout)
+        self._stderr = cast(IO[bytes], self._process.stderr)
+        self._readable = [self._output, self._stderr]
+        self._errors = b""
+        os.set_blocking(self._input.fileno(), False)
+
+    def send(self, data: bytes, timeout: float) -> None:
+        rest = memoryview(data)
+        # A command that ends without reading its input says why through its status.
+        with suppress(BrokenPipeError):
+            while rest:
+                if not select.select([], [self._input], [], timeout)[1]:
+                    raise NoAnswer(self._node, "a command stopped reading its input", "")
+                rest = rest[os.write(self._input.fileno(), rest) :]
+
+    def close_input(self) -> None:
+        self._input.close()
+
+    def receive(self, timeout: float) -> bytes | None:
+        end = time.monotonic() + timeout
+        while ready := select.select(self._readable, [], [], max(0, end - time.monotonic()))[0]:
+            if self._stderr in ready:
+                self._read_errors()
+            if self._output in ready:
+                return self._output.read(1 << 16)
+        return None
+
+    def _read_errors(self) -> None:
+        chunk = self._stderr.read(1 << 16)
+        self._errors = (self._errors + chunk)[-_KEPT_ERRORS:]
+        if not chunk:
+            self._readable.remove(self._stderr)
+
+    def finish(self) -> tuple[int, str]:
+        try:
+            status = self._process.wait(10)
+        except subprocess.TimeoutExpired:
+            raise NoAnswer(self._node, "a command closed its output but did not end", "") from None
+        while self._stderr in self._readable and select.select([self._stderr], [], [], 0)[0]:
+            self._read_errors()
+        return status, self._errors.decode(errors="replace")
+
+    def close(self) -> None:
+        for stream in (self._input, self._output, self._stderr):
+            stream.close()
+        try:
+            self._process.wait(1)
+        except subprocess.TimeoutExpired:
+            self._process.terminate()

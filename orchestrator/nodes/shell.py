@@ -1,0 +1,117 @@
+"""The one seam to a machine. Commands are argument lists, so users' text is never shell syntax."""
+
+import json
+import math
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, closing
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any, Protocol
+
+from orchestrator.errors import OrchestrateError
+
+_SCRIPTS = Path(__file__).parent / "scripts"
+_RESULT_TAG = "orchestrate-result:"
+_TIMED_OUT = 124
+# The script and its arguments arrive on stdin, which keeps both out of the process list.
+_RUN_SCRIPT = "import json,sys;m=json.load(sys.stdin);exec(m['code'],m)"
+# Closing an SSH channel signals nothing, so a watcher ends the command when its input closes.
+_TIED_TO_INPUT = (
+    'exec 3<&0; "$@" </dev/null 2>&1 3<&- & job=$!; { read -r _ <&3; kill $job; } >/dev/null 2>&1 & '
+    "wait $job; status=$?; kill $! 2>/dev/null; exit $status"
+)
+
+
+class NoAnswer(OrchestrateError):
+    """The link dropped or a deadline passed, so the outcome is unknown: neither done nor failed."""
+
+    def __init__(self, node: str, reason: str, fix: str = "Check that it is on and that `ssh` reaches it.") -> None:
+        super().__init__(f"{node}: {reason}", fix, code="node_unreachable", node=node)
+
+
+@dataclass(frozen=True)
+class Completed:
+    status: int
+    output: str
+    errors: str
+
+    @property
+    def complaint(self) -> str:
+        return (self.errors.strip() or self.output.strip() or f"exit status {self.status}")[-2000:]
+
+
+class Channel(Protocol):
+    """A running command. Every method raises NoAnswer if the link is lost."""
+
+    def send(self, data: bytes, timeout: float) -> None: ...
+
+    def close_input(self) -> None: ...
+
+    def receive(self, timeout: float) -> bytes | None:
+        """Some of stdout: empty at its end, None if nothing came in time."""
+
+    def finish(self) -> tuple[int, str]:
+        """The exit status and the end of stderr, once stdout has ended."""
+
+    def close(self) -> None: ...
+
+
+class Shell(ABC):
+    def __init__(self, node: str) -> None:
+        self.node = node
+
+    @abstractmethod
+    def start(self, argv: Sequence[str]) -> Channel: ...
+
+    @abstractmethod
+    def reach(self, host: str, port: int) -> AbstractContextManager[tuple[str, int]]:
+        """An address on this machine that leads to `host:port` as the node sees it."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def run(self, argv: Sequence[str], *, deadline: float, stdin: bytes = b"") -> Completed:
+        limit = math.ceil(deadline)
+        with closing(self.start(["timeout", "-k", "2", str(limit), *argv])) as channel:
+            channel.send(stdin, deadline)
+            channel.close_input()
+            output = b"".join(self.output_of(channel, limit + 3))
+            status, errors = channel.finish()
+        if status == _TIMED_OUT:
+            raise NoAnswer(self.node, f"{argv[0]} did not finish within {limit} s", "")
+        return Completed(status, output.decode(errors="replace"), errors)
+
+    def follow(self, argv: Sequence[str]) -> Channel:
+        """Starts an open-ended command, with stderr in its output, that ends when the channel closes."""
+        return self.start(["sh", "-c", _TIED_TO_INPUT, "sh", *argv])
+
+    def output_of(self, channel: Channel, deadline: float) -> Iterator[bytes]:
+        end = time.monotonic() + deadline
+        while (left := end - time.monotonic()) > 0:
+            chunk = channel.receive(left)
+            if chunk == b"":
+                return
+            if chunk:
+                yield chunk
+        raise NoAnswer(self.node, f"no answer within {deadline:.0f} s")
+
+    def call(self, script: str, *, deadline: float, **arguments: object) -> Any:
+        """Runs `main(**arguments)` of a file in `scripts/` with the node's Python, in one round trip."""
+        message = json.dumps({"code": _source(script), "arguments": arguments})
+        done = self.run(["python3", "-IS", "-c", _RUN_SCRIPT], deadline=deadline, stdin=message.encode())
+        # A login shell's start-up files may print anything, hence the tag.
+        _, tagged, result = done.output.partition(_RESULT_TAG)
+        if done.status or not tagged:
+            reason = done.complaint.splitlines()[-1]
+            fix = "Install python3 there." if done.status == 127 else ""
+            raise OrchestrateError(f"{self.node}: {script} failed: {reason}", fix, code="node_error", node=self.node)
+        return json.JSONDecoder().raw_decode(result)[0]
+
+
+@cache
+def _source(script: str) -> str:
+    epilogue = f"\nimport json as _json\nprint({_RESULT_TAG!r} + _json.dumps(main(**arguments)))\n"
+    return (_SCRIPTS / f"{script}.py").read_text(encoding="utf-8") + epilogue

@@ -1,0 +1,24 @@
+"""Progress, as it is written to a record and shown to whoever follows."""
+
+from collections.abc import Callable
+from typing import Literal
+
+from orchestrator.model import Value
+
+
+class Event(Value):
+    format: Literal[1] = 1
+    kind: Literal["phase", "note", "rank", "transfer", "log"]
+    text: str
+    subject: str = ""
+    """The rank or node that it concerns."""
+    seconds: float = 0
+    """Since the rollout started."""
+    done: int = 0
+    total: int = 0
+    """Bytes, for a transfer."""
+    expected: float | None = None
+    """The seconds that the phase took last time."""
+
+
+Emit = Callable[[Event], None]

@@ -1,0 +1,67 @@
+"""A plan is data: what would be stopped, copied and run."""
+
+from typing import Literal
+
+from orchestrator.findings import Finding
+from orchestrator.model import Value
+from orchestrator.nodes.facts import Runtime
+from orchestrator.records.report import Stopped
+
+
+class Rank(Value):
+    name: str
+    node: str
+    role: Literal["head", "worker", "prefill", "decode", "router"]
+    gpus: tuple[int, ...]
+    ports: tuple[int, ...]
+    memory_fraction: float | None
+    """The share of each GPU's memory that the engine will ask for, where the command says."""
+    command: tuple[str, ...]
+    """The engine's command. On a Ray worker, which runs no server, Ray's."""
+    ray_start: tuple[str, ...] = ()
+    env: dict[str, str]
+    secrets: tuple[str, ...] = ()
+    """Names only."""
+    runtime: Runtime
+    image: str | None = None
+    docker_options: tuple[str, ...] = ()
+    """The part of `run` that shapes the container: GPUs, limits and mounts."""
+    handle: str
+    """The container's name, or the supervised rank's folder."""
+    folder: str
+    """Where the rank's files lie on the node."""
+    folders: tuple[str, ...] = ()
+    """Caches to create first."""
+    files: dict[str, str]
+    """The generated files of that folder; `entry.sh` is the rank's main process."""
+    labels: dict[str, str]
+    run: tuple[str, ...]
+    """What starts the rank on its node."""
+
+
+class Stop(Stopped):
+    confirm: bool = False
+    """Neither ours nor listed under `evict`, so a terminal asks first."""
+
+
+class Copy(Value):
+    what: Literal["image", "weights"]
+    name: str
+    source: str
+    """A node, `registry` or `hub`."""
+    node: str
+    size: int | None = None
+
+
+class Plan(Value):
+    format: Literal[1] = 1
+    deployment: str
+    endpoint: str
+    offline: bool = False
+    unchanged: bool = False
+    """The running ranks already match, so `up` would only probe them."""
+    ranks: tuple[Rank, ...]
+    """The first one serves."""
+    stops: tuple[Stop, ...] = ()
+    copies: tuple[Copy, ...] = ()
+    findings: tuple[Finding, ...] = ()
