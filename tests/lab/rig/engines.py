@@ -1,5 +1,6 @@
 """Real engines for the CPU: cached installers, and the settings that each needs without a GPU. Needs no root."""
 
+import importlib.util
 import platform
 import shutil
 import subprocess
@@ -58,6 +59,23 @@ RAY_PLATFORM_CLASS = """from vllm.platforms.cpu import CpuPlatform
 class RayCpuPlatform(CpuPlatform):
     ray_device_key = "GPU"
     device_control_env_var = "CUDA_VISIBLE_DEVICES"
+
+    @classmethod
+    def get_device_communicator_cls(cls):
+        return "lab_platform.communicator.HostAwareCommunicator"
+"""
+RAY_COMMUNICATOR = """import socket
+
+import torch
+from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
+
+
+class HostAwareCommunicator(CpuCommunicator):
+    # Under Ray, vLLM would have ranks on different hosts talk through shared memory.
+    def _all_group_ranks_share_shm_group_name(self):
+        hosts = [None] * self.world_size
+        torch.distributed.all_gather_object(hosts, socket.gethostname(), group=self.device_group)
+        return len(set(hosts)) == 1 and super()._all_group_ranks_share_shm_group_name()
 """
 SGL_KERNEL = '''"""Satisfies SGLang's imports of its CUDA kernels, none of which the torch_native path calls."""
 
@@ -96,6 +114,8 @@ def why_no_vllm():
         return "vLLM's CPU build needs glibc 2.28 or newer"
     if base_python() is None:
         return f"vLLM's CPU build needs Python 3.11 to 3.14; this is {platform.python_version()}"
+    if not importlib.util.find_spec("ensurepip"):
+        return "this Python cannot make a virtual environment with pip; on Debian and Ubuntu, install python3-venv"
     disk = next(folder for folder in (cache_dir(), *cache_dir().parents) if folder.exists())
     if not (cache_dir() / "vllm.done").exists() and shutil.disk_usage(disk).free < 5 * 2**30:
         return f"vLLM's CPU build needs 5 GiB free in {disk}; set ORCHESTRATE_LAB_CACHE to a folder on a larger disk"
@@ -163,12 +183,13 @@ def vllm():
             f"{info}/entry_points.txt": "[vllm.platform_plugins]\nlab = lab_platform:register\n",
             "lab_platform/__init__.py": RAY_PLATFORM,
             "lab_platform/cpu.py": RAY_PLATFORM_CLASS,
+            "lab_platform/communicator.py": RAY_COMMUNICATOR,
         }
         _write(site_packages(venv), files)
         serving = ["vllm.entrypoints.cli.serve", "vllm.v1.worker.cpu_worker", "vllm.model_executor.models.qwen3"]
         _import(venv, VLLM_ENV, "ray.scripts.scripts", *serving)
 
-    return cached("vllm", digest(VLLM_WHEEL, pins, RAY_PLATFORM_CLASS), build)
+    return cached("vllm", digest(VLLM_WHEEL, pins, RAY_PLATFORM, RAY_PLATFORM_CLASS, RAY_COMMUNICATOR), build)
 
 
 def sglang():

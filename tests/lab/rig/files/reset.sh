@@ -1,6 +1,7 @@
 # Runs as root in a node and undoes what a test left. Arguments: the units and sudo rules that it added.
 # Prints the images that the node has.
 set -e
+test -d /lab/hardware # Anywhere but in a node, the rest would do harm.
 shopt -s nullglob
 units=()
 for path in "$@" /run/systemd/transient/*; do
@@ -15,8 +16,8 @@ if ((${#units[@]})); then
     systemctl stop --no-block "${units[@]}" || true
     systemctl kill --signal=KILL "${units[@]}" || true
     systemctl stop "${units[@]}" || true
-    systemctl daemon-reload
 fi
+if [[ $* == */etc/systemd/* ]]; then systemctl daemon-reload; fi
 # This is the node's own process namespace, and the user is the lab's.
 if pkill -KILL -u ops; then systemctl stop user@1000.service; fi
 systemctl reset-failed
