@@ -1,0 +1,64 @@
+"""The signatures: lines whose meaning is known. They are data, in the TOML files under signatures/."""
+
+import tomllib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from importlib.resources import files
+from typing import Literal, get_args
+
+from orchestrator.diagnosis.phrases import Phrases
+
+Kind = Literal[
+    "harmless",  # Looks like an error, or quotes a user's text.
+    "start",  # A server starts.
+    "stop",  # Someone asked it to stop.
+    "answer",  # It generated something.
+    "cause",  # Never follows from another error.
+    "exception",  # A cause if the process died of it, but engines also log such errors and go on.
+    "symptom",  # Says what went wrong; an exception elsewhere may say why.
+    "echo",  # What one process prints when another has failed.
+    "wait",  # A failure only if no progress follows.
+    "aftermath",  # Proves a death and explains nothing.
+    "suspect",  # Reads like an error that no other signature knows.
+    "stall",  # An ordinary line, but a known hang leaves it last.
+    "warning",  # The server runs, but badly.
+]
+"""Where one line matches several signatures, the earlier kind wins."""
+
+
+@dataclass(frozen=True, eq=False)
+class Signature:
+    kind: Kind
+    phrases: Sequence[str]
+    sample: str
+    code: str = ""
+    message: str = ""
+    """`{}` stands for what the phrase captures."""
+    fix: str = ""
+    look_alike: str = ""
+    unless: str = ""
+    """Text that the line must not hold."""
+    frame: str = ""
+    """Text that the end of the exception's traceback must hold."""
+    any_level: bool = False
+    """Counts in a line logged as a warning or as information, too."""
+    while_serving: bool = False
+    """Counts only after the server was ready."""
+
+
+@cache
+def signatures() -> tuple[Signature, ...]:
+    """An entry that repeats a code takes that code's earlier texts, unless it has its own."""
+    found: list[Signature] = []
+    texts: dict[str, dict[str, str]] = {}
+    for file in sorted((files(__package__) / "signatures").iterdir(), key=lambda file: file.name):
+        for entry in tomllib.loads(file.read_text(encoding="utf-8"))["signature"]:
+            own = {key: entry[key] for key in ("message", "fix") if key in entry}
+            found.append(Signature(**texts.setdefault(entry.get("code", ""), own) | entry))
+    return tuple(sorted(found, key=lambda signature: get_args(Kind).index(signature.kind)))
+
+
+@cache
+def signature_phrases() -> Phrases[Signature]:
+    return Phrases((phrase, signature) for signature in signatures() for phrase in signature.phrases)

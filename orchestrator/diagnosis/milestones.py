@@ -1,0 +1,104 @@
+"""The stage of a load that a log line announces."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+from orchestrator.diagnosis.phrases import Phrases, words
+from orchestrator.diagnosis.reader import without_colour
+
+Stage = Literal[
+    "starting",
+    "joining",
+    "loading weights",
+    "compiling",
+    "sizing the cache",
+    "capturing graphs",
+    "warming up",
+    "serving",
+]
+
+
+@dataclass(frozen=True)
+class Milestone:
+    stage: Stage
+    detail: str = ""
+
+
+# A line that ends one stage announces the next.
+_TABLE: tuple[tuple[str, Stage, str], ...] = (
+    ("orchestrate: applying mod <x>", "starting", "mod {}"),
+    ("orchestrate: waiting for Ray nodes (<n>", "joining", "{} Ray nodes"),
+    ("orchestrate: Ray joined (<n>", "joining", "{} Ray nodes"),
+    # Ray
+    ("Ray runtime started", "joining", "Ray started"),
+    ("Connected to Ray cluster", "joining", "connected to Ray"),
+    ("Creating a new placement group", "joining", "placing workers"),
+    ("Waiting for creating a placement group", "joining", "waiting for GPUs in Ray"),
+    # SGLang. Its Uvicorn, which puts the time first, starts before the warm-up.
+    ("server_args=", "starting", ""),
+    ("Init torch distributed begin", "joining", ""),
+    ("Init torch distributed ends", "joining", "joined"),
+    ("Load weight begin", "loading weights", ""),
+    ("Multi-thread loading shards ... | <n>", "loading weights", "{} shards"),
+    ("Load weight end", "sizing the cache", ""),
+    ("KV Cache is allocated ... #tokens: <n>", "sizing the cache", "{} tokens"),
+    ("Capture ... cuda graph begin", "capturing graphs", ""),
+    ("Capturing batches ... | <n>", "capturing graphs", "{} graphs"),
+    ("Capturing num tokens ... | <n>", "capturing graphs", "{} graphs"),
+    ("Compiling num tokens ... | <n>", "compiling", "{} shapes"),
+    ("max_total_num_tokens=<n>", "warming up", ""),
+    (":<n>] INFO: Application startup complete", "warming up", ""),
+    ("The server is fired up and ready to roll", "serving", ""),
+    ("Dummy health check server started", "serving", ""),
+    # vLLM
+    ("non-default args:", "starting", ""),
+    ("Resolved architecture: <x>", "starting", "{}"),
+    ("Initializing a V1 LLM engine", "starting", "engine"),
+    ("headless multiproc executor", "joining", ""),
+    ("world_size=<n> rank=<n> local_rank=", "joining", "world size {}"),
+    ("in world size <n> is assigned as", "joining", "joined"),
+    ("Starting to load model", "loading weights", ""),
+    ("Loading model from scratch", "loading weights", ""),
+    ("Loading <x> checkpoint shards ... | <n>", "loading weights", "{1} shards"),
+    ("Loading safetensors using ... loader: <n>%", "loading weights", "{}%"),
+    ("Loading weights took", "loading weights", "read"),
+    ("Model loading took", "sizing the cache", "profiling"),
+    ("for vLLM's torch.compile", "compiling", ""),
+    ("Dynamo bytecode transform time", "compiling", ""),
+    ("torch.compile took", "sizing the cache", "profiling"),
+    ("torch.compile takes", "sizing the cache", "profiling"),
+    ("Available KV cache memory: <n> GiB", "sizing the cache", "{} GiB"),
+    ("KV cache size: <n> tokens", "sizing the cache", "{} tokens"),
+    ("Autotuning process starts", "warming up", "autotuning"),
+    ("Capturing CUDA graphs ... | <n>", "capturing graphs", "{} graphs"),
+    ("init engine (profile, create kv cache, warmup model) took", "warming up", "starting the API"),
+    ("Application startup complete", "serving", ""),
+    # llama.cpp
+    ("system_info: n_threads", "starting", ""),
+    ("load_model: loading model", "loading weights", ""),
+    ("main: loading model", "loading weights", ""),
+    ("load_tensors: loading model tensors", "loading weights", ""),
+    ("llama_context: constructing", "sizing the cache", ""),
+    ("warming up the model with an empty run", "warming up", ""),
+    ("main: server is listening on", "serving", ""),
+    ("llama_server: listening on", "serving", ""),
+    ("Starting RPC server", "serving", ""),
+)
+MILESTONES = Phrases((phrase, (stage, detail)) for phrase, stage, detail in _TABLE)
+_SEARCHED = 1000
+
+
+def milestone(line: str) -> Milestone | None:
+    """Of a progress bar that redraws itself with carriage returns, the last drawing counts."""
+    for drawing in reversed(line.rsplit("\r", 3)):
+        start = without_colour(drawing[:_SEARCHED])
+        if found := milestone_among(start, words(start)):
+            return found
+    return None
+
+
+def milestone_among(line: str, line_words: Iterable[bytes]) -> Milestone | None:
+    for (stage, detail), match in MILESTONES.find(line, line_words):
+        return Milestone(stage, detail.format(*match.groups()))
+    return None

@@ -1,0 +1,113 @@
+"""Follows Python tracebacks through a log in which several processes write at once, each behind any prefix."""
+
+import re
+from collections import deque
+from dataclasses import dataclass, field
+
+PREFIX = 400
+"""No prefix is longer than this."""
+_WRITER = re.compile(r"pid=\d+(?:, ip=[\d.]+)?(?=\))|\[rank\d+\]")
+_ADDRESS = re.compile(r"(?:pid=\d+, ip=|and address: )([\d.]+)")
+_FRAME = re.compile(r'(?:  )?File "([^"]{1,400})", line \d+(?:, in (\S+))?')
+_NAME = r"(?:[A-Za-z_]\w*+\.)*+"
+_ANY_EXCEPTION = re.compile(rf"(?:{_NAME}_?[A-Z]\w*[a-z]\w*|(?:\w++\.)++\w*(?:error|timeout))(?:\(\w+\))?(?=: |:?\s*$)")
+# Without a traceback to lean on, the name must be plain, and follow something that ends as prefixes do.
+_LONE_EXCEPTION = re.compile(
+    rf"(?:^|(?<=[\])|:>\dZF-]\s))\s{{0,8}}({_NAME}(?:[A-Z]\w*Error|(?:[A-Z]\w*)?Exception))(?=: |\s*$)"
+)
+_REQUEST = re.compile(
+    r"/(?:starlette|fastapi|aiohttp)/|uvicorn/protocols|/serving\w*\.py|tool_parsers?/|function_call/|/api_router\.py"
+)
+_MODEL = re.compile(r"/worker/|_worker\.py|model_executor/|model_runner")
+_LIFE = 50
+_WRITERS = 64
+
+
+@dataclass
+class Trace:
+    """What is known of one exception besides its last line."""
+
+    address: str = ""
+    """Of the Ray node that raised it."""
+    uncaught: bool = False
+    ignored: bool = False
+    """Raised in a destructor, where Python prints it and goes on."""
+    in_request: bool = False
+    in_model: bool = False
+    chained: bool = False
+    tail: deque[str] = field(default_factory=lambda: deque(maxlen=12))
+    column: int | None = None
+    """Where the prefix ends."""
+
+
+@dataclass(frozen=True)
+class Raised:
+    column: int
+    trace: Trace
+
+
+def writer_of(line: str) -> str:
+    """Which process wrote a line, as far as its prefix says."""
+    return " ".join(_WRITER.findall(line, 0, PREFIX)) if "pid=" in line or "[rank" in line else ""
+
+
+def address_in(line: str) -> str:
+    match = _ADDRESS.search(line, 0, 2 * PREFIX)
+    return match[1] if match else ""
+
+
+class Tracebacks:
+    def __init__(self) -> None:
+        self._open: dict[str, Trace] = {}
+        self.watching = 0
+        """For how many more lines a traceback may go on. Until then, every line must be fed."""
+
+    def feed(self, line: str, writer: str) -> Raised | bool:
+        """The exception that the line raises, or else whether the line is only part of a traceback."""
+        self.watching = max(self.watching - 1, 0)
+        if not self.watching:
+            self._open.clear()
+        trace = self._open.get(writer)
+        if (at := line.find('File "', 0, PREFIX)) >= 0 and (frame := _FRAME.search(line, max(at - 2, 0))):
+            self._frame(self._trace(writer), frame)
+            return True
+        if trace and trace.column is not None:
+            if line.startswith("  ", trace.column):
+                trace.tail.append(line[trace.column : trace.column + PREFIX])
+                return True
+            if _ANY_EXCEPTION.match(line, trace.column, trace.column + PREFIX):
+                return self._close(writer, line, trace.column)
+        if "ray::" in line and (address := address_in(line)):
+            self._open.pop(writer, None)
+            self._trace(writer).address = address
+        elif "Exception ignored " in line:
+            self._trace(writer).ignored = True
+        elif "above exception" in line:
+            self._trace(writer).chained = True
+        elif ("Error" in line or "Exception" in line) and (lone := _LONE_EXCEPTION.search(line, 0, PREFIX)):
+            return self._close(writer, line, lone.start(1))
+        return False
+
+    def _trace(self, writer: str) -> Trace:
+        self.watching = _LIFE
+        if writer not in self._open:
+            if len(self._open) >= _WRITERS:
+                del self._open[next(iter(self._open))]
+            self._open[writer] = Trace()
+        return self._open[writer]
+
+    def _frame(self, trace: Trace, frame: re.Match[str]) -> None:
+        path, function = frame.groups()
+        if trace.column is None:
+            entry = function in ("<module>", "_run_module_as_main")
+            trace.uncaught = entry or (function == "_bootstrap" and "multiprocessing" in path)
+        trace.column = frame.start()
+        trace.tail.append(frame[0])
+        trace.in_request = trace.in_request or bool(_REQUEST.search(path))
+        trace.in_model = trace.in_model or bool(_MODEL.search(path))
+
+    def _close(self, writer: str, line: str, column: int) -> Raised:
+        trace = self._open.pop(writer, None) or Trace()
+        if line.find("RayTaskError", column, column + PREFIX) >= 0:  # The remote traceback follows.
+            self._trace(writer).address = address_in(line)
+        return Raised(column, trace)
