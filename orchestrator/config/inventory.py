@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from orchestrator.config.values import EnvName, Name, Port, Section
+from orchestrator.config.values import Duration, EnvName, Name, Port, Section
 from orchestrator.model import Value
 
 
@@ -37,6 +37,8 @@ class Evict(Keep):
     """Stop other model servers that are on the GPUs or ports a recipe needs."""
     page_cache: bool = True
     """Drop the page cache before a launch."""
+    timeout: Duration = 300
+    """How long to wait for the GPU, the ports and the memory to come back."""
 
 
 class Inventory(Section):

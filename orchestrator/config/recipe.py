@@ -80,9 +80,9 @@ class Router(Section):
 class Guard(Section):
     enabled: bool = True
     """Stop the engine just before unified memory runs out, which would freeze the host."""
-    horizon: Duration = 2
+    horizon: Duration = 5
     """Fire when a sustained fall would use up the available memory within this time."""
-    below: Size = 4 * GIB
+    below: Size = GIB
     """Never fire while more than this is available."""
 
 

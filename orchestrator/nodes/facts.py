@@ -83,6 +83,7 @@ class Container:
     restart_policy: str = "no"
     gpus: str = ""
     """`all`, a list of indices or UUIDs, or empty for no access."""
+    host_network: bool = True
     published_ports: tuple[int, ...] = ()
 
     @property
@@ -97,6 +98,8 @@ class Unit:
     command: tuple[str, ...]
     of_user: bool = False
     transient: bool = False
+    settled: bool = True
+    """False while it starts, or waits to start again."""
 
 
 @dataclass(frozen=True)

@@ -68,7 +68,7 @@ def read_facts(node: str, raw: Mapping[str, Any]) -> Facts:
 def _in_docker(node: str, state: str, containers: Sequence[Container]) -> Iterator[Instance]:
     for container in containers:
         # Another user's ranks, or those of another state folder, are somebody else's model server.
-        if container.labels.get(f"{LABEL}state") == state:
+        if (container.labels.get(f"{LABEL}state"), container.labels.get(f"{LABEL}node")) == (state, node):
             exit_code = None if container.active else container.exit_code
             yield _instance(node, "docker", container.name, container.labels, container.pid, exit_code)
 

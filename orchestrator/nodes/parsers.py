@@ -132,6 +132,7 @@ def _container(raw: Mapping[str, Any]) -> Container:
         removed_on_stop=bool(host.get("AutoRemove")),
         restart_policy=(host.get("RestartPolicy") or {}).get("Name") or "no",
         gpus=_container_gpus(host, dict(entry.split("=", 1) for entry in config.get("Env") or ())),
+        host_network=host.get("NetworkMode") == "host",
         published_ports=tuple(filter(None, (number(binding.get("HostPort", "")) for binding in bindings))),
     )
 
@@ -157,5 +158,5 @@ def parse_units(text: str, *, of_user: bool) -> tuple[Unit, ...]:
         if unit.get("Id") and unit.get("ActiveState") in ("active", "activating", "reloading"):
             words = " ; ".join(re.findall(r"argv\[\]=(.*?) ; ignore_errors=", block)).split()
             cgroup, transient = unit.get("ControlGroup", ""), unit.get("Transient") == "yes"
-            units.append(Unit(unit["Id"], cgroup, tuple(words), of_user, transient))
+            units.append(Unit(unit["Id"], cgroup, tuple(words), of_user, transient, unit["ActiveState"] == "active"))
     return tuple(units)

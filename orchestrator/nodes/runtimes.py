@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from orchestrator.config.recipe import Container
 from orchestrator.nodes.facts import Runtime
@@ -13,18 +14,33 @@ _GRACE_SECONDS = "3"
 _ULIMITS = {"memlock": "-1", "stack": "67108864", "nofile": "1048576"}
 
 
-def docker_options(container: Container, gpus: str, rdma_files: bool, volumes: Sequence[str]) -> list[str]:
+class Mount(NamedTuple):
+    source: str
+    target: str
+    read_only: bool
+
+    def option(self) -> str:
+        """Docker reads it as CSV, which unlike `--volume` can carry any path."""
+        fields = ["type=bind", f"source={self.source}", f"target={self.target}", *(["readonly"] * self.read_only)]
+        return ",".join('"' + field.replace('"', '""') + '"' if set(field) & set(',"\n') else field for field in fields)
+
+
+def docker_options(
+    container: Container, gpus: str, rdma_files: bool, mounts: Sequence[Mount], volumes: Sequence[str]
+) -> list[str]:
     """What shapes the world inside a rank's container. `gpus` is `all`, indices, or empty for none."""
     options = ["--init", "--network", "host", "--ipc", container.ipc, "--pull", "never"]
     if gpus:
         # Docker reads this value as CSV, so a list needs quotes of its own.
         options += ["--gpus", gpus if gpus == "all" else f'"device={gpus}"']
     devices = (*(["/dev/infiniband"] if rdma_files else []), *container.devices)
+    claimed = {target.rstrip("/") for volume in volumes for target in volume.split(":")[1:2]}
     repeated = {
         "--ulimit": [f"{name}={value}" for name, value in (_ULIMITS | container.ulimits).items()],
         "--cap-add": ("IPC_LOCK", *container.cap_add),
         "--device": devices,
         "--security-opt": container.security_opt,
+        "--mount": [mount.option() for mount in mounts if mount.target not in claimed],
         "--volume": volumes,
     }
     options += [word for flag, values in repeated.items() for value in dict.fromkeys(values) for word in (flag, value)]
@@ -39,10 +55,16 @@ def docker_options(container: Container, gpus: str, rdma_files: bool, volumes: S
 
 
 def docker_run(
-    name: str, image: str, options: Sequence[str], environment: Mapping[str, str], labels: Mapping[str, str]
+    name: str,
+    image: str,
+    options: Sequence[str],
+    environment: Mapping[str, str],
+    labels: Mapping[str, str],
+    *,
+    detach: bool = True,
 ) -> list[str]:
     return [
-        *("docker", "run", "--detach", "--name", name, "--restart", "no", "--no-healthcheck"),
+        *("docker", "run", "--detach" if detach else "--rm", "--name", name, "--restart", "no", "--no-healthcheck"),
         *("--log-driver", "json-file", "--log-opt", "max-size=256m", "--log-opt", "max-file=4"),
         *options,
         *(word for key, value in labels.items() for word in ("--label", f"{key}={value}")),

@@ -7,11 +7,13 @@ from orchestrator.model import Value
 from orchestrator.nodes.facts import Runtime
 from orchestrator.records.report import Stopped
 
+Role = Literal["head", "worker", "prefill", "decode", "router"]
+
 
 class Rank(Value):
     name: str
     node: str
-    role: Literal["head", "worker", "prefill", "decode", "router"]
+    role: Role
     gpus: tuple[int, ...]
     ports: tuple[int, ...]
     memory_fraction: float | None

@@ -1,0 +1,271 @@
+"""From a spec and its slots to ranks: each one's command, environment, files and container. No I/O."""
+
+import hashlib
+import itertools
+import json
+import posixpath
+from collections.abc import Mapping, Sequence, Set
+from dataclasses import dataclass
+
+from orchestrator.config.spec import Spec, Weights
+from orchestrator.engines import ENGINES, environment, ray, sglang
+from orchestrator.engines.base import Seat
+from orchestrator.errors import Refusal
+from orchestrator.nodes import runtimes
+from orchestrator.nodes.facts import LABEL, Facts
+from orchestrator.nodes.gather import LABELS_FORMAT
+from orchestrator.rollout import entry
+from orchestrator.rollout.fabric import Link, links
+from orchestrator.rollout.layout import Slot, gpus_per_node
+from orchestrator.rollout.plan import Rank
+
+LOOPBACK = "127.0.0.1"
+_RENDEZVOUS_PORT = 29501
+_BOOTSTRAP_PORT = 8998
+# SGLang derives further ports just above its rendezvous port.
+_PORT_STRIDE = 20
+_CONTAINER_CACHE = "/var/cache/orchestrate"
+_NO_RESTART_NEEDED = {"description", "ready", "waive", "hang_after"}
+
+
+def fingerprint(spec: Spec) -> str:
+    """Changes whenever running ranks would have to be restarted to match the spec."""
+    launched = {
+        "recipe": spec.recipe.model_dump(mode="json", exclude=_NO_RESTART_NEEDED, exclude_defaults=True),
+        "nodes": [(node.name, node.interconnect) for node in spec.nodes],
+        "server": (spec.inventory.listen, spec.inventory.api_key),
+        **spec.model_dump(mode="json", include={"mods", "patches", "pins"}, exclude_defaults=True),
+    }
+    return hashlib.sha256(json.dumps(launched, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def rendezvous_port(spec: Spec) -> int | None:
+    """The port on the first node where ranks would rather meet."""
+    if spec.recipe.ray:
+        return spec.recipe.ray.port
+    return _RENDEZVOUS_PORT if len(spec.nodes) > 1 and not spec.recipe.prefill else None
+
+
+def offline_facts(spec: Spec) -> dict[str, Facts]:
+    state, hub = "~/.local/state/orchestrate", "~/.cache/huggingface/hub"
+    return {
+        node.name: Facts(node.name, home="~", state=state, hub=hub, gpus=None, interfaces=None, rdma_files=True)
+        for node in spec.nodes
+    }
+
+
+def on_node(path: str, facts: Facts) -> str:
+    return facts.home + path[1:] if path == "~" or path.startswith("~/") else path
+
+
+def plan_ranks(
+    spec: Spec, slots: Sequence[Slot], facts: Mapping[str, Facts], taken_ports: Set[int], number: int
+) -> tuple[Rank, ...]:
+    """`taken_ports` are held by things that stay; `number` is the rollout's."""
+    seats = _seats(spec, slots, facts, taken_ports)
+    fabric = links(spec.nodes, facts) if len(spec.nodes) > 1 else {}
+    builder = _Builder(spec, facts, seats, fabric, number)
+    return tuple(map(builder.rank, slots, seats))
+
+
+def _weights(spec: Spec, facts: Facts) -> Weights:
+    """Before staging, the model is shown as the recipe names it."""
+    path = on_node(spec.recipe.model, facts)
+    return spec.pins.weights.get(facts.node) or Weights(path=path, mounts=(path,) if spec.recipe.model_is_path else ())
+
+
+def _folder(spec: Spec, slot: Slot, facts: Facts) -> str:
+    return runtimes.rank_folder(facts.state, slot.node, spec.name, slot.name)
+
+
+def _seats(spec: Spec, slots: Sequence[Slot], facts: Mapping[str, Facts], taken_ports: Set[int]) -> list[Seat]:
+    recipe, taken = spec.recipe, {*taken_ports, spec.recipe.port}
+
+    def free_port(first: int, stride: int = 1) -> int:
+        taken.add(port := next(port for port in itertools.count(first, stride) if port not in taken))
+        return port
+
+    alone = len(spec.nodes) == 1 and not recipe.ray
+    # Ray swaps 127.0.0.1 for the address of the default route, which vLLM then disagrees with.
+    addresses = {node.name: LOOPBACK if alone else node.interconnect or "127.0.0.2" for node in spec.nodes}
+    preferred = rendezvous_port(spec)
+    shared = free_port(preferred, _PORT_STRIDE) if preferred else 0
+    seats = []
+    for position, slot in enumerate(slots):
+        host, port, meeting = (LOOPBACK if position else spec.inventory.listen), recipe.port, shared
+        if slot.role in ("prefill", "decode"):
+            host, port = addresses[slot.node], free_port(_RENDEZVOUS_PORT, _PORT_STRIDE)
+        if slot.role in ("prefill", "router"):
+            meeting = free_port(_BOOTSTRAP_PORT)
+        seats.append(
+            Seat(
+                role=slot.role,
+                index=0 if recipe.prefill else position,
+                count=1 if recipe.prefill else len(slots),
+                address=addresses[slot.node],
+                head_address=addresses[slots[0].node],
+                rendezvous_port=meeting,
+                host=host,
+                port=port,
+                model=_weights(spec, facts[slot.node]).path,
+                args=slot.args,
+                folder=runtimes.CONTAINER_FOLDER if recipe.container else _folder(spec, slot, facts[slot.node]),
+                has_key=bool(spec.inventory.api_key) and slot.role != "worker",
+                on_ray=recipe.ray is not None,
+            )
+        )
+    return seats
+
+
+@dataclass(frozen=True)
+class _Builder:
+    spec: Spec
+    facts: Mapping[str, Facts]
+    seats: Sequence[Seat]
+    fabric: Mapping[str, Link]
+    number: int
+
+    def rank(self, slot: Slot, seat: Seat) -> Rank:
+        spec, container, facts = self.spec, self.spec.recipe.container, self.facts[slot.node]
+        folder, ports = _folder(spec, slot, facts), self._ports(seat)
+        image = container and spec.pins.images.get(slot.node, container.image)
+        # One cache for each image: kernels compiled by another have produced garbage.
+        cache = f"{facts.state}/cache/{hashlib.sha256((image or spec.name).encode()).hexdigest()[:12]}"
+        own = self._own_environment(slot, seat, _CONTAINER_CACHE if container else cache)
+        env = {name: value for name, value in (own | spec.recipe.env | dict(slot.env)).items() if value}
+        secrets = self._secret_variables(seat)
+        command, ray_start, files = self._start(seat, facts)
+        venv = spec.recipe.process and spec.recipe.process.venv and on_node(spec.recipe.process.venv, facts)
+        files["prepare.sh"] = entry.prepare_script(spec, venv, secrets, env)
+        if spec.recipe.ray:
+            files |= ray.files({*own, *environment.STALE_IN_IMAGES, "VLLM_API_KEY"})
+        labels = self._labels(slot, ports)
+        options: list[str] = []
+        if container and image:
+            handle = f"orchestrate-{spec.name}-{slot.name}"
+            mounts = self._mounts(facts, folder, cache)
+            volumes = [on_node(volume, facts) for volume in container.volumes]
+            options = runtimes.docker_options(container, self._gpu_choice(slot), facts.rdma_files, mounts, volumes)
+            run = runtimes.docker_run(handle, image, options, env, container.labels | labels)
+        else:
+            handle, run = folder, runtimes.supervised_run(folder)
+        return Rank(
+            name=slot.name,
+            node=slot.node,
+            role=slot.role,
+            gpus=slot.gpus,
+            ports=ports,
+            memory_fraction=slot.memory_fraction,
+            command=tuple(command),
+            ray_start=tuple(ray_start),
+            env=env,
+            secrets=tuple(dict.fromkeys(secrets.values())),
+            runtime="docker" if container else "process",
+            image=image,
+            docker_options=tuple(options),
+            handle=handle,
+            folder=folder,
+            folders=(cache, facts.hub) if container else (cache,),
+            files=files,
+            labels=labels,
+            run=tuple(run),
+        )
+
+    def _ports(self, seat: Seat) -> tuple[int, ...]:
+        if seat.role == "worker":
+            # SGLang's other ranks run a stub server.
+            return (seat.port,) if self.spec.recipe.engine == "sglang" else ()
+        return tuple(filter(None, (seat.port, seat.rendezvous_port)))
+
+    def _gpu_choice(self, slot: Slot) -> str:
+        present = self.facts[slot.node].gpus
+        unspecified = self.spec.recipe.gpus is None and not self.spec.recipe.prefill
+        takes_all = set(slot.gpus) == {gpu.index for gpu in present} if present else unspecified
+        return "all" if slot.gpus and takes_all else ",".join(map(str, slot.gpus))
+
+    def _own_environment(self, slot: Slot, seat: Seat, cache: str) -> dict[str, str]:
+        recipe = self.spec.recipe
+        own = ENGINES[recipe.engine].environment(seat) | environment.caches(cache, self.facts[slot.node].hub)
+        own["PYTHONUNBUFFERED"] = "1"
+        if link := self.fabric.get(slot.node):
+            own |= environment.fabric(seat.head_address, link.interface, link.rdma_devices, mesh=link.mesh)
+        elif recipe.engine != "llamacpp":
+            own["GLOO_SOCKET_IFNAME"] = "lo"
+        if recipe.ray:
+            own |= ray.environment(seat)
+        if recipe.ray and not recipe.container:
+            # Ray's socket paths must be short, which rules out the rank's folder.
+            unique = f"{self.facts[self.spec.nodes[0].name].state}/{self.spec.name}/{self.number}"
+            own["RAY_TMPDIR"] = f"/tmp/orchestrate-{hashlib.sha256(unique.encode()).hexdigest()[:8]}"
+        if not recipe.container and self._gpu_choice(slot) != "all":
+            own["CUDA_VISIBLE_DEVICES"] = self._gpu_choice(slot)
+        return own
+
+    def _secret_variables(self, seat: Seat) -> dict[str, str]:
+        variables = {name: name for name in self.spec.recipe.secrets}
+        key_variable = ENGINES[self.spec.recipe.engine].key_variable
+        key_variable = sglang.ROUTER_KEY_VARIABLE if seat.role == "router" else key_variable
+        if seat.has_key and key_variable and self.spec.inventory.api_key:
+            variables[key_variable] = self.spec.inventory.api_key
+        return variables
+
+    def _start(self, seat: Seat, facts: Facts) -> tuple[list[str], list[str], dict[str, str]]:
+        """The rank's main command, its `ray start`, and the files that lead up to them."""
+        recipe = self.spec.recipe
+        files: dict[str, str] = {}
+        awaited: list[tuple[str, int]] = []
+        first: list[list[str]] = []
+        ray_start = ray.start_command(recipe.ray, seat, gpus_per_node(self.spec)) if recipe.ray else []
+        if seat.role == "router":
+            command = sglang.router_command(seat, self.seats[1:])
+            awaited = [(server.host, server.port) for server in self.seats[1:]]
+        elif ray_start and seat.index:
+            command, awaited = ray_start, [(seat.head_address, seat.rendezvous_port)]
+        else:
+            command = ENGINES[recipe.engine].command(seat)
+        if ray_start and not seat.index:
+            first = [ray_start, ray.join_command(seat, {peer.address: gpus_per_node(self.spec) for peer in self.seats})]
+            files["ray_join.py"] = entry.shipped("ray_join.py")
+        guard = recipe.guard if recipe.guard.enabled and facts.unified_memory and seat.role != "router" else None
+        if guard:
+            files["guard.sh"] = entry.shipped("guard.sh")
+        wrapper = recipe.container.entrypoint if recipe.container else ()
+        files["entry.sh"] = entry.entry_script([*wrapper, *command], guard, awaited, first)
+        return command, ray_start, files
+
+    def _mounts(self, facts: Facts, folder: str, cache: str) -> list[runtimes.Mount]:
+        own = _weights(self.spec, facts)
+        # Under Ray every worker opens the path that the head was given.
+        seen = _weights(self.spec, self.facts[self.spec.nodes[0].name]) if self.spec.recipe.ray else own
+        if not {facts.node, self.spec.nodes[0].name} <= self.spec.pins.weights.keys():
+            seen = own
+        if [posixpath.relpath(own.path, mount) for mount in own.mounts[:1]] != [
+            posixpath.relpath(seen.path, mount) for mount in seen.mounts[:1]
+        ]:
+            message = f"Ray needs the model laid out alike on every node, but {facts.node} has it at {own.path}."
+            raise Refusal(message, f"Keep it at {seen.path} there too.", code="weights_layout", node=facts.node)
+        read_only = {
+            runtimes.CONTAINER_FOLDER: folder,
+            facts.hub: facts.hub,
+            # Community recipes and mods name this path outright.
+            "/root/.cache/huggingface/hub": facts.hub,
+            **{mount: mount for mount in own.mounts},
+            **dict(zip(seen.mounts, own.mounts, strict=False)),
+            **{target: f"{folder}/patches/{index}" for index, target in enumerate(self.spec.patches)},
+        }
+        mounts = [runtimes.Mount(source, target, read_only=True) for target, source in read_only.items()]
+        return [*mounts, runtimes.Mount(cache, _CONTAINER_CACHE, read_only=False)]
+
+    def _labels(self, slot: Slot, ports: Sequence[int]) -> dict[str, str]:
+        labels = {
+            "format": LABELS_FORMAT,
+            "state": self.facts[slot.node].state,
+            "node": slot.node,
+            "deployment": self.spec.name,
+            "rank": slot.name,
+            "rollout": self.number,
+            "fingerprint": fingerprint(self.spec),
+            "gpus": ",".join(map(str, slot.gpus)),
+            "ports": ",".join(map(str, ports)),
+        }
+        return {LABEL + name: str(value) for name, value in labels.items()}

@@ -1,0 +1,208 @@
+"""Decides what on a node is stale, what stays, and what forbids the rollout. No I/O."""
+
+import re
+from collections.abc import Iterator, Sequence, Set
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+
+from orchestrator.config.inventory import Inventory, Keep
+from orchestrator.findings import Finding
+from orchestrator.nodes.facts import Facts, GpuHolder, Instance, Listener, Process
+from orchestrator.rollout.workloads import ProcessTable, Workload, model_servers, program
+from orchestrator.text import GIB, gib
+
+_SMALL_HOLDER = GIB
+_DESKTOP = re.compile(r"Xorg|Xwayland|gnome-(shell|remote|control|session)|mutter|kwin|plasmashell|sunshine|nxnode")
+
+
+@dataclass(frozen=True)
+class Needs:
+    gpus: frozenset[int] = frozenset()
+    ports: frozenset[int] = frozenset()
+    """Ports that must be free."""
+    preferred_ports: frozenset[int] = frozenset()
+    """Ports worth stopping a stale server for. If anything else holds one, the plan takes another."""
+    alongside: bool = False
+
+
+@dataclass(frozen=True)
+class Stale:
+    workload: Workload
+    reason: str
+    listed: bool
+    """It is under `evict`, so nobody need be asked."""
+
+
+@dataclass
+class Survey:
+    stale: list[Stale] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+    staying_memory: dict[int, int] = field(default_factory=dict)
+    """By GPU."""
+    staying_ports: set[int] = field(default_factory=set)
+    leaving_pids: set[int] = field(default_factory=set)
+
+
+def survey(facts: Facts, needs: Needs, inventory: Inventory, superseded: Sequence[Instance]) -> Survey:
+    table, result = ProcessTable(facts), Survey()
+    ours = {instance: _pids_of(table, instance) for instance in facts.instances}
+    our_pids, our_containers = set().union(*ours.values()), {instance.handle for instance in ours}
+    kept = list(_listed(table, inventory.keep))
+    kept_pids = set().union(*(workload.pids for workload in kept))
+    kept_names = {owner.name for workload in kept for owner in (workload.container, workload.unit) if owner}
+    result.leaving_pids.update(*(ours[instance] for instance in superseded))
+
+    candidates = [Stale(workload, "listed under `evict`", listed=True) for workload in _listed(table, inventory.evict)]
+    if inventory.evict.model_servers and not needs.alongside:
+        for server in model_servers(facts):
+            if reason := _in_the_way(table, server, needs):
+                candidates.append(Stale(server, f"{server.kind} {reason}", listed=False))
+    taken: set[str] = set()
+    for candidate in candidates:
+        workload = candidate.workload
+        names = {owner.name for owner in (workload.container, workload.unit) if owner}
+        protected = workload.pids & (our_pids | kept_pids) or names & (our_containers | kept_names)
+        covered = names <= taken and workload.pids <= result.leaving_pids
+        if not protected and not covered:
+            result.stale.append(candidate)
+            result.leaving_pids |= workload.pids
+            taken |= names
+
+    uuids = {gpu.uuid: gpu.index for gpu in facts.gpus or ()}
+    for holder in facts.holders or ():
+        gpu = uuids.get(holder.gpu_uuid, 0)
+        if holder.pid in result.leaving_pids or gpu not in needs.gpus:
+            continue
+        result.staying_memory[gpu] = result.staying_memory.get(gpu, 0) + (holder.memory or 0)
+        small = holder.memory is not None and holder.memory < _SMALL_HOLDER
+        if not (small or needs.alongside or holder.pid in our_pids | kept_pids or _DESKTOP.search(holder.name)):
+            result.findings.append(_gpu_in_use(table, holder))
+
+    freed = {port for instance in superseded if instance.running for port in instance.ports}
+    for listener in facts.listeners:
+        owners = _listening(table, listener)
+        if listener.port in freed or any(_holds(table, stale.workload, listener) for stale in result.stale):
+            continue
+        if owners and {owner.pid for owner in owners} <= result.leaving_pids:
+            continue
+        if listener.port in needs.ports and listener.port not in result.staying_ports:
+            result.findings.append(_port_in_use(table, listener, owners))
+        result.staying_ports.add(listener.port)
+    if needs.gpus and facts.holders is None:
+        message = f"Who holds the GPU on {facts.node} is unknown: {facts.unreadable.get('holders')}"
+        result.findings.append(Finding(code="check_unknown", severity="warning", message=message, node=facts.node))
+    return result
+
+
+def _pids_of(table: ProcessTable, instance: Instance) -> set[int]:
+    container = next((c for c in table.containers if c.name == instance.handle), None)
+    return {process.pid for process in (table.in_container(container) if container else table.tree(instance.pid))}
+
+
+def _matches(name: str, patterns: Sequence[str]) -> bool:
+    return any(fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.service") for pattern in patterns)
+
+
+def _listed(table: ProcessTable, names: Keep) -> Iterator[Workload]:
+    for container in table.containers:
+        unit = table.unit_behind(container)
+        if _matches(container.name, names.containers) or (unit and _matches(unit.name, names.units)):
+            yield Workload("service", tuple(table.in_container(container)), container, unit)
+    for unit in table.facts.units or ():
+        if _matches(unit.name, names.units) and not unit.name.startswith(("user@", "orchestrate-")):
+            yield Workload("service", tuple(table.in_unit(unit)), unit=unit)
+    for process in table.facts.processes:
+        if _matches(program(process.argv), names.processes):
+            yield Workload("process", tuple(table.tree(process.pid)))
+
+
+def _in_the_way(table: ProcessTable, server: Workload, needs: Needs) -> str | None:
+    wanted = needs.ports | needs.preferred_ports
+    for listener in table.facts.listeners:
+        if listener.port in wanted and _holds(table, server, listener):
+            return f"on port {listener.port}"
+    if ports := sorted(_named_ports(server) & wanted):
+        return f"about to take port {ports[0]}"
+    uuids = {gpu.uuid: gpu.index for gpu in table.facts.gpus or ()}
+    held = {uuids.get(holder.gpu_uuid, 0) for holder in table.facts.holders or () if holder.pid in server.pids}
+    if held:
+        return "on the GPU" if held & needs.gpus else None
+    return "that can take the GPU" if _reachable_gpus(table, server) & needs.gpus else None
+
+
+def _commands(server: Workload) -> str:
+    owners = [owner.command for owner in (server.container, server.unit) if owner]
+    return "\n".join(" ".join(argv) for argv in (*owners, *(process.argv for process in server.processes)))
+
+
+def _named_ports(server: Workload) -> set[int]:
+    """Behind Docker's own network, `--port` is not a port of the node."""
+    if server.container and not server.container.host_network:
+        return set(server.container.published_ports)
+    return {int(port) for port in re.findall(r"--port[= ]([0-9]{1,5})\b", _commands(server))}
+
+
+def _reachable_gpus(table: ProcessTable, server: Workload) -> Set[int]:
+    """For a server that holds no GPU yet."""
+    commands = _commands(server)
+    if server.kind == "Ray" and not re.search(r"\bGPU,[1-9]|--num-gpus[= ][1-9]", commands):
+        return set()
+    if re.search(r"(-ngl|gpu-layers)[= ]0\b|--device[= ](cpu|none)\b", commands):
+        return set()
+    container = server.container or next(filter(None, map(table.container_of, server.processes[:1])), None)
+    visible = next((p.visible_gpus for p in server.processes if p.visible_gpus is not None), "all")
+    if container and container.gpus != "all":
+        visible = container.gpus
+    gpus = {gpu.index: gpu.uuid for gpu in table.facts.gpus or ()} if table.facts.gpus is not None else {0: ""}
+    return {index for index, uuid in gpus.items() if {"all", str(index), uuid} & set(visible.split(",")) - {""}}
+
+
+def _listening(table: ProcessTable, listener: Listener) -> list[Process]:
+    """The processes that may own a socket: for another user's, all in its cgroup."""
+    if listener.pids:
+        return [table.by_pid[pid] for pid in listener.pids if pid in table.by_pid]
+    publisher = next((c for c in table.containers if listener.port in c.published_ports), None)
+    if publisher := publisher or next((c for c in table.containers if c.id in listener.cgroup), None):
+        return table.in_container(publisher)
+    return [
+        process for process in table.facts.processes if listener.cgroup.strip("/") and process.cgroup == listener.cgroup
+    ]
+
+
+def _holds(table: ProcessTable, workload: Workload, listener: Listener) -> bool:
+    owners = {owner.pid for owner in _listening(table, listener)}
+    if listener.pids or (owners and owners <= workload.pids):
+        return bool(owners & workload.pids)
+    return listener.port in _named_ports(workload) and (not owners or bool(owners & workload.pids))
+
+
+def _describe(table: ProcessTable, process: Process) -> tuple[str, str]:
+    """What to call a process, and the inventory's words for it."""
+    name = f"{program(process.argv)} (pid {process.pid})"
+    if container := table.container_of(process):
+        return f"{name} in the container {container.name}", f"{{containers: [{container.name}]}}"
+    if unit := table.unit_of(process):
+        name += f" under {unit.name}"
+    return name, f"{{processes: [{program(process.argv)}]}}"
+
+
+def _gpu_in_use(table: ProcessTable, holder: GpuHolder) -> Finding:
+    process = table.by_pid.get(holder.pid) or Process(holder.pid, 0, 0, 0, (holder.name,))
+    name, entry = _describe(table, process)
+    size = "an unknown amount" if holder.memory is None else gib(holder.memory)
+    return Finding(
+        code="gpu_in_use",
+        severity="error",
+        node=table.facts.node,
+        message=f"{name} holds {size} of the GPU on {table.facts.node}, and is not something that may be stopped.",
+        fix=f"Stop it, or pass --alongside. In the inventory, `evict: {entry}` stops it and `keep: {entry}` leaves it.",
+    )
+
+
+def _port_in_use(table: ProcessTable, listener: Listener, owners: Sequence[Process]) -> Finding:
+    name, fix = "another user's process", "Stop it, or change the recipe's `port`."
+    if owners:
+        name, entry = _describe(table, owners[-1])
+        fix += f" In the inventory, `evict: {entry}` stops it."
+    message = f"Port {listener.port} on {table.facts.node} is held by {name}."
+    return Finding(code="port_in_use", severity="error", node=table.facts.node, message=message, fix=fix)

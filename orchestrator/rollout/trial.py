@@ -1,0 +1,38 @@
+"""Runs one command in a throwaway copy of a rank's world, beside whatever serves."""
+
+import math
+import uuid
+from collections.abc import Sequence
+from contextlib import suppress
+
+from orchestrator.errors import OrchestrateError
+from orchestrator.nodes import runtimes
+from orchestrator.nodes.shell import Completed
+from orchestrator.rollout.context import Context
+from orchestrator.rollout.entry import trial_script
+from orchestrator.rollout.launch import encoded, rank_files
+from orchestrator.rollout.plan import Rank
+
+
+def run_trial(context: Context, rank: Rank, argv: Sequence[str], *, deadline: float) -> Completed:
+    """What mods and `before` scripts print goes to `errors`."""
+    if rank.runtime == "process" and (context.spec.mods or context.spec.recipe.before):
+        raise OrchestrateError("outside a container, mods and scripts could change the engine that is serving")
+    shell, token = context.cluster[rank.node], uuid.uuid4().hex[:8]
+    folder, name = f"{rank.folder}.trial-{token}", f"orchestrate-trial-{token}"
+    files = rank_files(context.spec, rank, context.secrets)
+    files |= encoded({"entry.sh": trial_script(argv, math.ceil(deadline))})
+    cleanup: list[list[object]] = [["remove", folder]]
+    if rank.image:
+        options = [option.replace(rank.folder, folder) for option in rank.docker_options]
+        command = runtimes.docker_run(name, rank.image, options, rank.env, {}, detach=False)
+        cleanup.append(["run", ["docker", "rm", "--force", name]])
+    else:
+        variables = (f"{key}={value.replace(rank.folder, folder)}" for key, value in rank.env.items())
+        command = ["env", *variables, "bash", f"{folder}/entry.sh"]
+    try:
+        shell.call("start", deadline=60, folder=folder, files=files, folders=rank.folders, argv=["true"])
+        return shell.run(command, deadline=deadline + 15)
+    finally:
+        with suppress(OrchestrateError):
+            shell.call("stop", deadline=60, jobs=[cleanup])
