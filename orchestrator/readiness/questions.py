@@ -1,0 +1,41 @@
+"""What the probes ask. It is trivial on purpose: the deployment is under test, not the model's strength."""
+
+import re
+from typing import Any, NamedTuple
+
+
+class Question(NamedTuple):
+    text: str
+    answers: tuple[str, ...] = ()
+    """A right reply holds any one of these."""
+
+    def answered_in(self, reply: str) -> bool:
+        # "9" is in "9." and in "9.0", but not in "19" or in "9.5".
+        patterns = (rf"(?<![0-9a-z])(?<!\d\.){re.escape(answer)}(?![0-9a-z]|\.0*[1-9])" for answer in self.answers)
+        return any(re.search(pattern, reply, re.IGNORECASE) for pattern in patterns)
+
+
+SUM = Question("What is 4 + 5? Answer with the number only.", ("9", "nine"))
+CAPITAL = Question("What is the capital of France?", ("Paris",))
+OTHER_SUM = Question("What is 2 + 2? Answer with the number only.", ("4", "four"))
+KNOWN = (SUM, CAPITAL, OTHER_SUM)
+
+# Sent with CAPITAL, which mentions neither JSON nor the seal, so only a grammar can produce a match.
+SCHEMA: dict[str, Any] = {
+    "type": "object",
+    "properties": {
+        "city": {"type": "string", "enum": ["Paris", "Rome"]},
+        "seal": {"type": "string", "const": "plover-73"},
+    },
+    "required": ["city", "seal"],
+    "additionalProperties": False,
+}
+
+WEATHER = Question("What is the weather in Oslo? Use the get_weather tool.")
+TOOL: dict[str, Any] = {
+    "name": "get_weather",
+    "description": "Get the current weather in a city.",
+    "parameters": {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]},
+}
+
+FILLER = "The river runs past the old mill, and the road follows it down to the sea. "
