@@ -40,9 +40,10 @@ class KnownKeys:
 
 
 def resolve(destination: Destination, config: Path | None = None) -> SshSettings:
+    """A `config` says everything, because the user and port that suit a laptop may be wrong here."""
     config_flags = ["-F", str(config)] if config else []
-    user_flags = ["-l", destination.user] if destination.user else []
-    port_flags = ["-p", str(destination.port)] if destination.port else []
+    user_flags = ["-l", destination.user] if destination.user and not config else []
+    port_flags = ["-p", str(destination.port)] if destination.port and not config else []
     done = _ask(["ssh", "-G", *config_flags, *user_flags, *port_flags, "--", destination.host])
     if done.returncode:
         raise Refusal(f"ssh cannot resolve {destination.host}: {done.stderr.strip()}", code="ssh_config")

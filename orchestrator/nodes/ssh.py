@@ -66,7 +66,9 @@ class SshShell(Shell):
             try:
                 yield listener.getsockname()
             finally:
-                listener.shutdown(socket.SHUT_RDWR)
+                # That wakes the thread on Linux, and is an error on a Mac.
+                with suppress(OSError):
+                    listener.shutdown(socket.SHUT_RDWR)
 
     def _relay(self, client: socket.socket, host: str, port: int) -> None:
         with (
@@ -79,6 +81,12 @@ class SshShell(Shell):
                 if not (data := (client.recv if outbound else far.recv)(1 << 16)):
                     return
                 (far.sendall if outbound else client.sendall)(data)
+
+    @property
+    def host_key(self) -> str:
+        """The key that the host presented and that was accepted, as known_hosts would have it."""
+        key = self._transport().get_remote_server_key()
+        return f"{key.get_name()} {key.get_base64()}"
 
     def close(self) -> None:
         if self._connection:

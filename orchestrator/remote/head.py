@@ -1,18 +1,39 @@
 """The head, as commands see it: something that runs a function there."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import ParamSpec, Protocol, TypeVar
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing, contextmanager, suppress
+from typing import ParamSpec, TypeVar, cast
 
-from orchestrator.config.inventory import Inventory
+from orchestrator.config.inventory import Inventory, Node
+from orchestrator.errors import OrchestrateError, Refusal
+from orchestrator.nodes.local import LocalShell
+from orchestrator.nodes.shell import Shell
+from orchestrator.remote import wire
+from orchestrator.remote.here import shell_from_here
+from orchestrator.remote.package import own_package
+from orchestrator.remote.server import arranged_workers
+from orchestrator.remote.session import ServerEnded, Session
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
+Note = Callable[[str], None]
+
+# Trying to start this very code is the version check, so that it costs no round trip.
+_SERVE = (
+    'exec "${ORCHESTRATE_STATE:-$HOME/.local/state/orchestrate}/versions/$1/bin/python" '
+    "-I -m orchestrator.remote.server"
+)
 
 
-class Head(Protocol):
+class Head(ABC):
     is_this_machine: bool
 
+    def __init__(self, inventory: Inventory, note: Note) -> None:
+        self.inventory, self.note = inventory, note
+
+    @abstractmethod
     def call(
         self, function: Callable[Parameters, Result], *args: Parameters.args, **kwargs: Parameters.kwargs
     ) -> Result:
@@ -21,8 +42,23 @@ class Head(Protocol):
         Arguments and the result cross as JSON, by their annotations. One argument may be an `Emit`.
         """
 
+    @abstractmethod
+    def _arranged_workers(self) -> Mapping[str, str]: ...
 
-class ThisMachine:
+    def ensure_workers(self, *, again: bool = False) -> None:
+        """Lets the head log in to the workers. One that cannot be reached is left for the caller to find."""
+        arranged = {} if again else self._arranged_workers()
+        described = {node: self._describe(node) for node in self.inventory.nodes[1:]}
+        if pending := {node: text for node, text in described.items() if arranged.get(node.name) != text}:
+            from orchestrator.remote.access import arrange
+
+            arrange(self, pending)
+
+    def _describe(self, node: Node) -> str:
+        return f"format 1: {self.inventory.user} {node.ssh} {node.interconnect}\n"
+
+
+class ThisMachine(Head):
     is_this_machine = True
 
     def call(
@@ -30,8 +66,81 @@ class ThisMachine:
     ) -> Result:
         return function(*args, **kwargs)
 
+    def _arranged_workers(self) -> Mapping[str, str]:
+        return arranged_workers()
+
+
+class FarHead(Head):
+    is_this_machine = False
+
+    def __init__(self, inventory: Inventory, note: Note, shell: Shell) -> None:
+        super().__init__(inventory, note)
+        self._shell, self._package = shell, own_package()
+        self._idle: list[Session] = []
+        self._first_failure: OrchestrateError | None = None
+        # The login and the server's start overlap with whatever the caller does before its first call.
+        self._starting = threading.Thread(target=self._start_early, daemon=True)
+        self._starting.start()
+
+    def _start(self) -> Session:
+        return Session(self._shell.node, self._shell.start(["sh", "-c", _SERVE, "sh", self._package.name]))
+
+    def _start_early(self) -> None:
+        try:
+            self._idle.append(self._start())
+        except OrchestrateError as error:
+            self._first_failure = error
+
+    def _take_session(self) -> Session:
+        self._starting.join()
+        with suppress(IndexError):
+            return self._idle.pop()
+        failure, self._first_failure = self._first_failure, None
+        with suppress(ServerEnded):
+            if failure:
+                raise failure
+            return self._start()
+        from orchestrator.remote.install import install
+
+        install(self._shell, self._package, self.note)
+        return self._start()
+
+    def call(
+        self, function: Callable[Parameters, Result], *args: Parameters.args, **kwargs: Parameters.kwargs
+    ) -> Result:
+        request, emit = wire.dump_call(function, args, kwargs)
+        session = self._take_session()
+        try:
+            reply = session.ask(request, emit)
+        except BaseException:
+            # That ends the call on the head too. A later call gets a new server.
+            session.close()
+            raise
+        self._idle.append(session)
+        if "error" in reply:
+            raise wire.load_error(reply["error"])
+        return cast(Result, wire.load(function, "return", reply["result"]))
+
+    def _arranged_workers(self) -> Mapping[str, str]:
+        session = self._take_session()
+        self._idle.append(session)
+        return session.arranged_workers
+
+    def close(self) -> None:
+        for session in self._idle:
+            session.close()
+        self._shell.close()
+
 
 @contextmanager
-def connect(inventory: Inventory, note: Callable[[str], None]) -> Iterator[Head]:
-    """`note` hears of whatever had to be changed to get there."""
-    yield ThisMachine()
+def connect(inventory: Inventory, note: Note) -> Iterator[Head]:
+    """`note` hears of whatever had to be changed to get there. A failure to get there is raised by the first call."""
+    if unnamed := [node.name for node in inventory.nodes[1:] if node.ssh is None]:
+        message = f"{unnamed[0]} has no `ssh`, so the head cannot reach it."
+        raise Refusal(message, "Give it one in the inventory; only the first node may go without.", code="bad_file")
+    shell = shell_from_here(inventory, inventory.head)
+    if isinstance(shell, LocalShell):
+        yield ThisMachine(inventory, note)
+    else:
+        with closing(FarHead(inventory, note, shell)) as head:
+            yield head

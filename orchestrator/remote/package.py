@@ -1,0 +1,30 @@
+"""This package's own files, as they are sent to the head."""
+
+import hashlib
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from orchestrator import __version__
+
+FOLDER = Path(__file__).resolve().parent.parent
+
+
+@dataclass(frozen=True)
+class Package:
+    name: str
+    """The version and a digest of the files, since a checkout changes without its version changing."""
+    files: dict[str, bytes]
+
+
+def own_package(folder: Path = FOLDER) -> Package:
+    files = {}
+    for parent, folders, names in os.walk(folder):
+        folders[:] = sorted(name for name in folders if name != "__pycache__" and not name.startswith("."))
+        for name in sorted(names):
+            if not name.startswith("."):
+                files[f"orchestrator{parent.removeprefix(str(folder))}/{name}"] = Path(parent, name).read_bytes()
+    digest = hashlib.sha256()
+    for path, content in files.items():
+        digest.update(b"%b\0%d\0%b" % (os.fsencode(path), len(content), content))
+    return Package(f"{__version__}-{digest.hexdigest()[:12]}", files)

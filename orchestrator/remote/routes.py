@@ -1,0 +1,161 @@
+"""On the head: finding a way to log in to a worker that will also work unattended, and writing it down."""
+
+import ipaddress
+import socket
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from contextlib import closing, suppress
+from dataclasses import replace
+from pathlib import Path
+
+from orchestrator.config.inventory import Destination, Inventory, Node
+from orchestrator.errors import OrchestrateError
+from orchestrator.model import Value
+from orchestrator.nodes.cluster import each, route_file
+from orchestrator.nodes.facts import Facts
+from orchestrator.nodes.gather import gather
+from orchestrator.nodes.local import LocalShell
+from orchestrator.nodes.openssh import resolve
+from orchestrator.remote.server import state_dir
+
+CONNECT_SECONDS = 3
+KEY_FILE = "ssh/id_ed25519"
+_VIRTUAL = ("lo", "docker", "br-", "veth", "virbr", "cni")
+
+
+class Worker(Value):
+    """A worker as the laptop found it."""
+
+    who: str
+    """Tells this user on this machine from any other."""
+    user: str
+    host_key: str
+    places: tuple[tuple[str, int], ...]
+    """The name that the laptop used and the address at which it arrived, each with its port."""
+    addresses: tuple[str, ...]
+    fast_addresses: tuple[str, ...]
+
+
+def addresses_of(facts: Facts, *, fast: bool) -> tuple[str, ...]:
+    rdma = {device.netdev for device in facts.rdma}
+    real = [one for one in facts.interfaces or () if one.up and not one.name.startswith(_VIRTUAL)]
+    addresses = (address for one in real if (one.name in rdma) == fast for address in one.addresses)
+    return tuple(address for address in addresses if not address.startswith("fe80:"))
+
+
+def use_existing(inventory: Inventory, described: dict[str, str], expected: dict[str, str]) -> list[str]:
+    """The workers that the head can already log in to. A laptop's alias may lead elsewhere here, hence `expected`."""
+    myself = LocalShell(inventory.head.name).call("login", deadline=20)["who"]
+
+    def works(node: Node) -> bool:
+        route = route_file(state_dir(), node)
+        for config in (route, None) if route.exists() else (None,):
+            who = _log_in(inventory, node, config)
+            if who and (who == expected[node.name] if node.name in expected else who != myself):
+                if not config:
+                    route.unlink(missing_ok=True)
+                _write(route.with_suffix(".arranged"), described[node.name])
+                return True
+        return False
+
+    outcomes = each([node for node in inventory.nodes if node.name in described], works)
+    return [node.name for node, worked in outcomes.items() if worked]
+
+
+def dedicated_key() -> str:
+    """The public half. The key is made if there is none."""
+    key = state_dir() / KEY_FILE
+    if not key.exists():
+        _make_folder(key.parent)
+        with tempfile.TemporaryDirectory(dir=key.parent) as scratch, suppress(FileExistsError):
+            _keygen("-t", "ed25519", "-N", "", "-C", f"orchestrate@{socket.gethostname()}", "-f", f"{scratch}/key")
+            key.hardlink_to(f"{scratch}/key")
+    return _keygen("-y", "-f", str(key))
+
+
+def write_route(inventory: Inventory, node: Node, worker: Worker, description: str) -> str | None:
+    """Returns the host that worked. If none does, whatever route there was stays."""
+    route = route_file(state_dir(), node)
+    pinned = route.with_suffix(".known_hosts")
+    own = gather(LocalShell(inventory.head.name))
+    with tempfile.TemporaryDirectory(dir=route.parent) as scratch:
+        trial, trial_pin = Path(scratch, "config"), Path(scratch, "known_hosts")
+        _write(trial_pin, f"{node.name.lower()} {worker.host_key}\n")
+        for host, port in candidates(worker, addresses_of(own, fast=False) + addresses_of(own, fast=True)):
+            _write(trial, _config(node, worker.user, host, port, trial_pin))
+            if _log_in(inventory, node, trial) == worker.who:
+                trial_pin.replace(pinned)
+                _write(route, _config(node, worker.user, host, port, pinned))
+                _write(route.with_suffix(".arranged"), description)
+                return host
+    return None
+
+
+def candidates(worker: Worker, own_addresses: Sequence[str]) -> list[tuple[str, int]]:
+    """A name outlasts an address, and both outlast the interconnect, whose failure the head must be able to report."""
+    networks = [ipaddress.ip_interface(address).network for address in own_addresses]
+    theirs = [ipaddress.ip_interface(address).ip for address in (*worker.addresses, *worker.fast_addresses)]
+    nearby = [(str(ip), worker.places[-1][1]) for ip in theirs if any(ip in network for network in networks)]
+    fast = {address.partition("/")[0] for address in worker.fast_addresses}
+    resolved = {place: _address(place[0]) for place in (*worker.places, *nearby)}
+    usable = [place for place, address in resolved.items() if address and not ipaddress.ip_address(address).is_loopback]
+    return sorted(usable, key=lambda place: resolved[place] in fast)
+
+
+def _address(host: str) -> str | None:
+    with suppress(OSError, ValueError):
+        return str(socket.getaddrinfo(host, 22)[0][4][0])
+    return None
+
+
+def _config(node: Node, user: str, host: str, port: int, known_hosts: Path) -> str:
+    def quoted(text: object) -> str:
+        return '"{}"'.format(str(text).replace("\\", "\\\\").replace('"', '\\"'))
+
+    return f"""\
+# Written by orchestrate: how the head logs in to {node.name}.
+Host *
+    HostName {host.replace("%", "%%")}
+    Port {port}
+    User {quoted(user)}
+    IdentityFile {quoted(state_dir() / KEY_FILE).replace("%", "%%")}
+    IdentitiesOnly yes
+    IdentityAgent none
+    HostKeyAlias {node.name.lower()}
+    UserKnownHostsFile {quoted(known_hosts).replace("%", "%%")}
+    GlobalKnownHostsFile /dev/null
+    StrictHostKeyChecking yes
+    UpdateHostKeys no
+    BatchMode yes
+"""
+
+
+def _log_in(inventory: Inventory, node: Node, config: Path | None) -> str | None:
+    from orchestrator.nodes.ssh import SshShell
+
+    with suppress(OrchestrateError):
+        settings = resolve(inventory.destination(node) or Destination(host=node.name), config)
+        # After a reboot there is no agent.
+        with closing(SshShell(node.name, replace(settings, agent=None, connect_timeout=CONNECT_SECONDS))) as shell:
+            return str(shell.call("login", deadline=20)["who"])
+    return None
+
+
+def _keygen(*arguments: str) -> str:
+    done = subprocess.run(["ssh-keygen", "-q", *arguments], capture_output=True, text=True, timeout=30)
+    if done.returncode:
+        raise OrchestrateError(f"ssh-keygen failed on the head: {done.stderr.strip()}", code="node_error")
+    return done.stdout.strip()
+
+
+def _make_folder(folder: Path) -> None:
+    state_dir().mkdir(mode=0o700, parents=True, exist_ok=True)
+    folder.mkdir(mode=0o700, exist_ok=True)
+
+
+def _write(path: Path, text: str) -> None:
+    _make_folder(path.parent)
+    with tempfile.NamedTemporaryFile("w", encoding="utf-8", dir=path.parent, prefix=".", delete=False) as file:
+        file.write(text)
+    Path(file.name).replace(path)

@@ -1,0 +1,64 @@
+"""The laptop's end of one server process on the head."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from orchestrator.errors import OrchestrateError
+from orchestrator.nodes.shell import Channel, NoAnswer
+from orchestrator.records.events import Emit, Event
+from orchestrator.remote.server import GREETING, HEARTBEAT_SECONDS
+
+_SILENCE_SECONDS = 12 * HEARTBEAT_SECONDS
+
+
+class ServerEnded(OrchestrateError):
+    """The link is sound, but the process is gone, or was never there."""
+
+
+class Session:
+    def __init__(self, node: str, channel: Channel) -> None:
+        self._node, self._channel, self._buffer = node, channel, bytearray()
+        try:
+            # A login shell's start-up files may print anything first.
+            while GREETING not in (line := self._line()):
+                pass
+        except BaseException:
+            self.close()
+            raise
+        self.arranged_workers: dict[str, str] = json.loads(line.partition(GREETING)[2])
+
+    def ask(self, request: object, emit: Emit | None) -> Mapping[str, Any]:
+        """The reply that holds a result or an error."""
+        self._channel.send(json.dumps(request).encode() + b"\n", _SILENCE_SECONDS)
+        while True:
+            try:
+                reply = json.loads(self._line())
+            except ValueError:
+                continue  # From something that a start-up file left running.
+            if not isinstance(reply, dict):
+                continue
+            if "result" in reply or "error" in reply:
+                return reply
+            if emit and "event" in reply:
+                emit(Event.model_validate(reply["event"]))
+
+    def _line(self) -> bytes:
+        searched = 0
+        while (end := self._buffer.find(b"\n", searched)) < 0:
+            searched = len(self._buffer)
+            chunk = self._channel.receive(_SILENCE_SECONDS)
+            if chunk is None:
+                raise NoAnswer(self._node, f"no sign of life for {_SILENCE_SECONDS} s")
+            if not chunk:
+                status, errors = self._channel.finish()
+                reason = "".join(errors.strip().splitlines()[-1:]) or f"exit status {status}"
+                message = f"{self._node}: orchestrate ended there unexpectedly: {reason}"
+                raise ServerEnded(message, code="node_error", node=self._node)
+            self._buffer += chunk
+        line = bytes(self._buffer[:end])
+        del self._buffer[: end + 1]
+        return line
+
+    def close(self) -> None:
+        self._channel.close()
