@@ -5,6 +5,9 @@ from typing import Annotated
 import typer
 
 from orchestrator import __version__
+from orchestrator.cli.probe import probe
+from orchestrator.cli import files
+from orchestrator.cli.explain import explain
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -33,3 +36,9 @@ def orchestrate(
     """
 
 
+app.command()(files.validate)
+app.command("list")(files.list_recipes)
+app.command("import")(files.import_recipe)
+app.command()(files.schema)
+app.command()(explain)
+app.command()(probe)

@@ -1,14 +1,96 @@
 """A recipe's `ready:` section: what the server must prove."""
 
-from typing import Literal
+from typing import Annotated, Literal, NamedTuple
+
+from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, PositiveFloat, PositiveInt
 
 from orchestrator.config.values import Duration, Section
+
+Capability = Literal["schema", "tools", "switch"]
+Task = Literal["chat", "embed", "rerank"]
+Text = Annotated[str, Field(pattern=r"\S")]
+FIRST_BUDGET, MOST_BUDGET = 1024, 16384
+
+
+class Budget(NamedTuple):
+    start: int
+    most: int
+
+    @classmethod
+    def parse(cls, text: str) -> "Budget":
+        parts = text.split(":")
+        if len(parts) > 2 or not all(part.isascii() and part.isdigit() and int(part) > 0 for part in parts):
+            raise ValueError("write a number of tokens, or START:MAX as in 512:8192")
+        start = int(parts[0])
+        most = int(parts[1]) if len(parts) == 2 else max(start, MOST_BUDGET)
+        if most < start:
+            raise ValueError("MAX is less than START")
+        return cls(start, most)
+
+
+def _check_budget(text: str) -> str:
+    Budget.parse(text)
+    return text
+
+
+def _check_sampling(fields: dict[str, JsonValue]) -> dict[str, JsonValue]:
+    if owned := sorted(fields.keys() & {"model", "messages", "stream", "stream_options"}):
+        raise ValueError(f"the probes set {', '.join(owned)} themselves; list only sampling parameters")
+    return fields
+
+
+def _check_schema(schema: dict[str, JsonValue]) -> dict[str, JsonValue]:
+    import jsonschema
+
+    try:
+        jsonschema.validators.validator_for(schema).check_schema(schema)
+    except jsonschema.SchemaError as error:
+        raise ValueError(f"this is not a JSON Schema: {error.message}") from None
+    return schema
+
+
+class OwnQuestion(Section):
+    ask: Text
+    """The prompt."""
+    expect: Text
+    """A word or phrase that a right answer holds, in any case."""
+
+
+class OwnSchema(Section):
+    ask: Text = "Give a short example."
+    """The prompt to send with it."""
+    json_schema: Annotated[dict[str, JsonValue], AfterValidator(_check_schema)]
+    """The JSON Schema that the answer must meet."""
 
 
 class Ready(Section):
     timeout: Duration = 1800
     """How long the model may take to load."""
+    token_timeout: Duration = 120
+    """How long a probe waits for the next token from a server that shows no sign of being busy."""
+    task: Task | None = None
+    """What the model is for; by default what the flags and the server say."""
     thinking: Literal["on", "off"] | None = None
-    """Whether a request that says nothing about thinking should think."""
-    require: tuple[Literal["schema", "tools", "switch"], ...] = ()
-    """Capabilities whose faults are errors rather than warnings."""
+    """Whether a request that says nothing about thinking should think; by default what the flags say."""
+    require: tuple[Capability, ...] | None = None
+    """Capabilities whose faults are errors rather than warnings; by default those that the flags turn on."""
+    inline_reasoning: bool | None = None
+    """Whether thoughts belong in `content`; by default what the flags say."""
+    reasoning_budget: PositiveInt | None = None
+    """The cap on thinking tokens that your clients send. The server must enforce it."""
+    budget: Annotated[
+        str, BeforeValidator(lambda value: str(value) if type(value) is int else value), AfterValidator(_check_budget)
+    ] = f"{FIRST_BUDGET}:{MOST_BUDGET}"
+    """A probe's first `max_tokens`, and the most that it may grow to, as `START[:MAX]`."""
+    sampling: Annotated[dict[str, JsonValue], AfterValidator(_check_sampling)] = {}
+    """Request fields that your clients send, such as `min_p`. The server must accept them."""
+    schemas: tuple[OwnSchema, ...] = ()
+    """Your clients' own schemas. Each must bind."""
+    questions: tuple[OwnQuestion, ...] = ()
+    """Your own questions. Each must get its answer."""
+    long_prompt: PositiveInt | None = None
+    """Also ask a question at the end of a prompt of about this many tokens."""
+    min_tokens_per_second: PositiveFloat | None = None
+    """The slowest acceptable decoding, for one request."""
+    max_first_token: Duration | None = None
+    """The longest acceptable wait for the first token of a short prompt."""

@@ -38,4 +38,5 @@ TOOL: dict[str, Any] = {
     "parameters": {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]},
 }
 
+COUNT = Question("Count to 1000.")
 FILLER = "The river runs past the old mill, and the road follows it down to the sea. "

@@ -1,0 +1,172 @@
+"""HTTP. httpx limits each read but never a whole reply, so every call runs in a thread that can be abandoned."""
+
+import copy
+import ipaddress
+import json
+import re
+import socket
+import threading
+import time
+from contextlib import suppress
+from functools import cache
+from typing import Any
+from urllib.parse import urlsplit
+
+import httpx
+
+from orchestrator import __version__
+from orchestrator.errors import OrchestrateError, Refusal
+from orchestrator.readiness.reply import Reply
+from orchestrator.readiness.wire import read_body
+
+TICK = 0.05
+
+
+class Cancelled(Exception):
+    """The caller no longer wants the result."""
+
+
+def base_url(pasted: str) -> str:
+    """A server's root, from its address as people paste it."""
+    text = pasted.strip()
+    fix = "Give it as HOST:PORT or as http://HOST:PORT/v1."
+    try:
+        parts = urlsplit(text if "://" in text else f"http://{text}")
+        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and not re.search(r"\s", text)
+        httpx.URL(parts.geturl()).host.encode("idna")
+    except (ValueError, httpx.InvalidURL):
+        valid = False
+    if not valid:
+        raise Refusal("That is not a server's address.", fix, code="bad_url")
+    if "@" in parts.netloc:
+        raise Refusal("The address holds a credential.", "Put the key in ORCHESTRATE_API_KEY.", code="bad_url")
+    route = r"(/v1)?(/chat/completions|/completions|/embeddings|/rerank|/models|/health)?$"
+    return f"{parts.scheme}://{parts.netloc}{re.sub(route, '', parts.path.rstrip('/'), count=1)}"
+
+
+def _is_local(host: str) -> bool:
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return host.rstrip(".").rpartition(".")[2] == "localhost"
+    return address.is_loopback or address.is_unspecified
+
+
+@cache
+def _http(*, tls: bool, proxied: bool) -> httpx.Client:
+    return httpx.Client(
+        # Loading the trust store is slow, and plain HTTP that follows no redirect never uses it.
+        verify=tls,
+        trust_env=proxied,
+        limits=httpx.Limits(max_keepalive_connections=0),
+        headers={"User-Agent": f"orchestrate/{__version__}", "Accept-Encoding": "identity"},
+    )
+
+
+class Call:
+    """One request under way."""
+
+    def __init__(
+        self, url: str, path: str, body: dict[str, Any] | None, api_key: str | None, connect_timeout: float
+    ) -> None:
+        self.reply = Reply(path, body)
+        self.done = threading.Event()
+        self.started = self.last_token = time.monotonic()
+        self._socket: socket.socket | None = None
+        self._abandoned = False
+        threading.Thread(target=self._run, args=(url + path, api_key, connect_timeout), daemon=True).start()
+
+    def abandon(self) -> Reply:
+        """Hang up, which makes an engine drop the request, and return what has arrived."""
+        reply = copy.copy(self.reply)
+        reply.calls = dict(reply.calls)
+        reply.seconds = time.monotonic() - self.started
+        if self._socket is None:
+            reply.fail("unreachable", "No connection was made in time.")
+        self._abandoned = True
+        self._hang_up()
+        return reply
+
+    def _hang_up(self) -> None:
+        if self._socket:
+            with suppress(OSError):
+                self._socket.shutdown(socket.SHUT_RDWR)
+
+    def _trace(self, event: str, details: dict[str, Any]) -> None:
+        if event.endswith(("connect_tcp.complete", "start_tls.complete")):
+            self._socket = details["return_value"].get_extra_info("socket")
+            if self._abandoned:
+                self._hang_up()
+
+    def _on_token(self) -> None:
+        self.last_token = time.monotonic()
+        self.reply.last_token = self.last_token - self.started
+        if self.reply.first_token is None:
+            self.reply.first_token = self.reply.last_token
+
+    def _run(self, url: str, api_key: str | None, connect_timeout: float) -> None:
+        reply = self.reply
+        try:
+            parts = urlsplit(url)
+            with _http(tls=parts.scheme != "http", proxied=not _is_local(parts.hostname or "")).stream(
+                "GET" if reply.request is None else "POST",
+                url,
+                content=None if reply.request is None else json.dumps(reply.request),
+                headers={"Content-Type": "application/json"}
+                | ({"Authorization": f"Bearer {api_key}"} if api_key else {}),
+                timeout=httpx.Timeout(None, connect=connect_timeout),
+                extensions={"trace": self._trace},
+            ) as response:
+                reply.status = response.status_code
+                # Raw, because a small compressed body could unpack to any size.
+                read_body(reply, response.iter_raw(), self._on_token)
+        except (httpx.LocalProtocolError, httpx.InvalidURL, ValueError, ImportError) as error:
+            # Their messages quote the header or the address, which may be a secret.
+            reply.fail(
+                "unreachable", f"The address, the key or the proxy setting is unusable ({type(error).__name__})."
+            )
+        except (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError, httpx.UnsupportedProtocol) as error:
+            reply.fail("unreachable", f"No connection: {error}")
+        except (httpx.HTTPError, OSError) as error:
+            if reply.finish_reason is None:
+                reply.fail("broken", f"The connection broke: {error}")
+        finally:
+            reply.seconds = time.monotonic() - self.started
+            self.done.set()
+
+
+class Client:
+    def __init__(self, url: str, api_key: str | None = None, cancelled: threading.Event | None = None) -> None:
+        self.url = url
+        self.api_key = api_key
+        self.cancelled = cancelled or threading.Event()
+
+    def start(self, path: str, body: dict[str, Any] | None, timeout: float) -> Call:
+        if self.cancelled.is_set():
+            raise Cancelled
+        return Call(self.url, path, body, self.api_key, min(timeout, 10))
+
+    def finished(self, call: Call) -> bool:
+        """Wait a moment for the call."""
+        done = call.done.wait(TICK)
+        if self.cancelled.is_set():
+            call.abandon()
+            raise Cancelled
+        return done
+
+    def fetch(self, path: str, body: dict[str, Any] | None = None, *, timeout: float) -> Reply:
+        call = self.start(path, body, timeout)
+        while not self.finished(call):
+            if time.monotonic() > call.started + timeout:
+                reply = call.abandon()
+                reply.fail("silent", f"No complete reply came from {path} in {timeout:g} s.")
+                return reply
+        return call.reply
+
+
+def post_json(url: str, body: dict[str, Any], timeout: float) -> None:
+    """Deliver to a webhook. Its address is often a secret, so no error repeats it or the server's answer."""
+    reply = Client(url).fetch("", body, timeout=timeout)
+    if not 200 <= (reply.status or 0) < 300:
+        why = f"answered HTTP {reply.status}" if reply.status else "could not be reached or did not answer"
+        raise OrchestrateError(f"The webhook {why}.", "Check the webhook's address.", code="webhook_failed")

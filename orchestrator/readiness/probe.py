@@ -1,0 +1,224 @@
+"""Asking until the answer can be trusted: with enough room, again after a miss, and by the other path."""
+
+import re
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Literal
+
+from orchestrator.findings import Finding, Severity
+from orchestrator.readiness.advice import finding_for
+from orchestrator.readiness.expectations import keeps_thoughts_inline
+from orchestrator.readiness.families import split_thoughts
+from orchestrator.readiness.reading import Fault, garbage, misrouting, rerouted, starved, thoughts_loop, transport_fault
+from orchestrator.readiness.reply import Reply
+from orchestrator.readiness.server import CHAT
+from orchestrator.readiness.session import Request, Session
+from orchestrator.readiness.transcript import exchange_of
+from orchestrator.results import Exchange, ProbeResult
+
+Judge = Callable[[Request, Reply], Fault | None]
+ATTEMPTS, GROWTH, ROOMY = 3, 16, 512
+NO_VERDICT = ("budget_exhausted", "server_busy")
+_TOO_LONG = re.compile(r"context|max_(?:completion_|new_)?tokens|max_model_len", re.IGNORECASE)
+
+
+def right_answer(request: Request, reply: Reply) -> Fault | None:
+    question = request.question
+    if question.answered_in(reply.content):
+        return None
+    return Fault(
+        "wrong_answer", f'"{question.text[-120:]}" should get {question.answers[0]}, and got', reply, reply.content
+    )
+
+
+def any_answer(request: Request, reply: Reply) -> None:
+    return None
+
+
+class Probe:
+    """One named check, with everything that it sent and found."""
+
+    def __init__(self, session: Session, name: str, *, required: bool = True) -> None:
+        self.session, self.name, self.required = session, name, required
+        self.outcome: Literal["passed", "failed", "inconclusive", "skipped"] = "skipped"
+        self.summary = "An earlier probe did not pass."
+        self.fault: Fault | None = None
+        self.findings: list[Finding] = []
+        self.exchanges: list[Exchange] = []
+        self.arms: tuple[Exchange, ...] = ()
+
+    def run(self, check: Callable[["Probe"], str]) -> bool:
+        """Run the check, which returns its summary or raises a fault. Says whether it reached its end."""
+        try:
+            self.summary, self.outcome, self.fault = check(self), "passed", None
+        except Fault as fault:
+            self.fault = fault
+            self.note(fault, "warning" if fault.code in NO_VERDICT else None)
+            self.summary = self.findings[-1].message
+            self.outcome = "inconclusive" if fault.code in NO_VERDICT else "failed"
+        if errors := [finding for finding in self.findings if finding.severity == "error"]:
+            self.summary, self.outcome = errors[0].message, "failed"
+        return self.fault is None
+
+    def result(self) -> ProbeResult:
+        return ProbeResult(
+            name=self.name,
+            outcome=self.outcome,
+            required=self.required,
+            summary=self.summary,
+            exchanges=tuple(self.exchanges),
+            arms=self.arms,
+        )
+
+    def note(self, fault: Fault, severity: Severity | None = None, about: str = "") -> None:
+        severity = severity or ("error" if self.required else "warning")
+        self.findings.append(finding_for(self.session, fault, severity, about or self.name))
+
+    def record(self, reply: Reply) -> Reply:
+        self.exchanges.append(exchange_of(reply, self.session.redact))
+        return reply
+
+    def send(self, request: Request) -> Reply:
+        """One exchange, unjudged."""
+        return self.record(self.session.send(CHAT, self.session.body(request), request.patience))
+
+    def ask(self, request: Request, judge: Judge = right_answer, attempts: int = ATTEMPTS) -> Reply:
+        """A reply that satisfies the judge. A miss is raised only once it has been repeated."""
+        if not self.session.can_switch:
+            request = replace(request, thinking=None)
+        misses: list[Fault] = []
+        while len(misses) < attempts:
+            try:
+                reply = self._routed(request)
+                if fault := judge(request, reply):
+                    raise fault
+            except Fault as miss:
+                if miss.reply is None or miss.reply.failure or miss.code in NO_VERDICT:
+                    raise
+                misses.append(miss)
+                if miss.code == "wrong_answer" and len(misses) == 2 and not miss.reply.thought:
+                    # Sampling makes a weak model miss by chance. Greedy decoding is only unsafe for thoughts.
+                    request = replace(request, extra={"temperature": 0, **request.extra})
+                continue
+            if not request.extra.keys() - {"temperature"}:
+                self.session.answers.setdefault((request.question, request.thinking), reply)
+            if misses and misses[0].code in ("garbage_output", "reasoning_unfinished"):
+                misses[0].message = f"Not repeated when asked again. {misses[0].message}"
+                self.note(misses[0], "info")
+            return reply
+        raise max(reversed(misses), key=lambda last: sum(miss.code == last.code for miss in misses))
+
+    def _routed(self, request: Request) -> Reply:
+        """A finished reply with its text in the right fields; any other routing is noted and undone."""
+        session = self.session
+        reply = self._finished(request)
+        fault = misrouting(session, request, reply)
+        if fault and fault.code == "reasoning_leaked" and self._inline(reply):
+            return rerouted(reply, fault.code)
+        if fault is None:
+            if reply.thought and reply.reasoning_tokens == 0:
+                message = f"{len(reply.reasoning)} characters of reasoning came back, with `reasoning_tokens: 0`."
+                self.note(Fault("reasoning_tokens_unreported", message, reply), "warning")
+            return reply
+        if fault.code == "reasoning_unfinished":
+            raise fault
+        key = fault.code, request.thinking
+        if key not in session.misrouted:
+            raw = {"return_token_ids": True} if session.server.engine == "vllm" and session.dialect.usage else {}
+            again = self._finished(replace(request, extra={**request.extra, **raw}))
+            repeated = misrouting(session, request, again)
+            # Markers are proof at first sight: a model that decides for itself may not think the second time.
+            if repeated is None and split_thoughts(reply.content)[1] == reply.content:
+                return again
+            fault = repeated if repeated and repeated.code == fault.code else fault
+            other = self._other_path(request, fault)
+            if other:
+                bad, good = ("streamed", "whole") if request.stream else ("whole", "streamed")
+                message = f"The {good} reply is sound and the {bad} one is not. {fault.message}"
+                self._note_routing(request, Fault("stream_mismatch", message, fault.reply, fault.said))
+                return other
+            if fault.code == "wrong_answer":
+                raise fault
+            self._note_routing(request, fault)
+            if self.required:
+                session.misrouted.add(key)
+        return rerouted(reply, key[0])
+
+    def _inline(self, reply: Reply) -> bool:
+        if self.session.expected.inline_reasoning is not None:
+            return self.session.expected.inline_reasoning
+        # A parser that returns the same thoughts in both fields has understood them, and was told to keep them.
+        in_both = reply.thought and reply.reasoning.strip() in reply.content
+        return in_both or keeps_thoughts_inline(self.session.server.reasoning_parser or "")
+
+    def _other_path(self, request: Request, fault: Fault) -> Reply | None:
+        """The whole reply to a streamed request, or the reverse, if that one is free of the fault."""
+        if not self.session.dialect.stream:
+            return None
+        other = self._finished(replace(request, stream=not request.stream))
+        lost_thoughts = fault.code in ("reasoning_leaked", "reasoning_dropped") and not other.thought
+        return None if lost_thoughts or misrouting(self.session, request, other) else other
+
+    def _note_routing(self, request: Request, fault: Fault) -> None:
+        if request.thinking is None:
+            return self.note(fault)
+        fault.message = f"With thinking {'on' if request.thinking else 'off'}: {fault.message}"
+        asked_for = self.session.expected.requires("switch") or (bool(request.extra) and self.required)
+        return self.note(fault, "error" if asked_for else "warning")
+
+    def _finished(self, request: Request) -> Reply:
+        """A reply that reached its end. When the budget runs out, change one thing at a time."""
+        session = self.session
+        # Four characters a token is typical of English; the margin covers the template and any tools.
+        room = (session.server.context or 10**9) - len(request.question.text) // 4 - 64
+        most = min(session.budget.most, max(room, 16))
+        first = replace(request, max_tokens=min(request.max_tokens or session.budget.start, most))
+        arms = [self._delivered(first)]
+        while starved(request, last := arms[-1], roomy=last.budget >= ROOMY):
+            capped = last.finish_reason == "length" and (last.completion_tokens or last.budget) < 0.9 * last.budget
+            if last.budget >= most or capped or (len(arms) > 1 and last.budget <= arms[-2].budget):
+                break
+            arms.append(self._delivered(replace(request, max_tokens=min(last.budget * GROWTH, most))))
+        answered = not starved(request, last, roomy=True)
+        if answered and (len(arms) == 1 or not any(arm.thought or starved(request, arm, roomy=True) for arm in arms)):
+            return last
+        return self._exhausted(first, arms, answered=answered)
+
+    def _exhausted(self, first: Request, arms: list[Reply], *, answered: bool) -> Reply:
+        session, last = self.session, arms[-1]
+        if not answered and all(map(thoughts_loop, arms)):
+            raise Fault(
+                "garbage_output", "The thoughts go round in circles", last, (last.reasoning or last.content)[-200:]
+            )
+        if not answered and last.budget >= ROOMY and not (last.thought or last.spoke):
+            raise Fault("reasoning_dropped", f"{last.tokens} tokens were generated, and none came back.", last)
+        spent = f"Ran out of tokens before answering, at {arms[0].tokens}"
+        helps = ""
+        if first.thinking is not False and session.can_switch:
+            arms.append(off := self.send(replace(first, thinking=False)))
+            helps = " Thinking off gave an answer." if off.spoke and not (off.failure or off.ran_out) else ""
+        self.arms = self.arms or tuple(exchange_of(arm, session.redact) for arm in arms)
+        if not answered:
+            more = f" and at {last.tokens}" if last is not arms[0] else ""
+            more += ", where the server stopped it" if last.tokens < 0.9 * last.budget else ""
+            raise Fault("budget_exhausted", f"{spent}{more}, so there is no verdict.{helps}", last)
+        session.budget = session.budget._replace(start=max(session.budget.start, last.budget))
+        fix = f"Have clients allow well over {last.tokens} tokens, or turn thinking off."
+        self.note(Fault("budget_exhausted", f"{spent}; it needed {last.tokens}.{helps}", arms[0], fix=fix), "info")
+        return last
+
+    def _delivered(self, request: Request) -> Reply:
+        """A reply that arrived intact and is text."""
+        reply = self.send(request)
+        while reply.status in (400, 422) and _TOO_LONG.search(reply.error) and reply.budget > 32:
+            reply = self.send(request := replace(request, max_tokens=reply.budget // 2))
+        fault = transport_fault(reply)
+        if fault and fault.code == "server_error" and not self.session.hiccups and reply.pieces <= reply.budget:
+            reply = self.send(request)
+            if not reply.failure:
+                self.session.hiccups += 1
+                fault.message = f"Not repeated when asked again. {fault.message}"
+                self.note(fault, "warning")
+        if fault := transport_fault(reply) or garbage(request.question, reply):
+            raise fault
+        return reply

@@ -1,0 +1,62 @@
+"""A schema binds, whether or not the model thinks, and the model still thinks under it."""
+
+from functools import partial
+from typing import Any
+
+from orchestrator.readiness.probe import Probe
+from orchestrator.readiness.questions import CAPITAL, SCHEMA, Question
+from orchestrator.readiness.reading import Fault
+from orchestrator.readiness.reply import Reply, parse_json
+from orchestrator.readiness.session import Request, together
+
+
+def violation(text: str, schema: dict[str, Any]) -> str | None:
+    """How a text breaks a schema, if it does."""
+    value = parse_json(text)
+    if value is None and text.strip() != "null":
+        return "is not JSON"
+    import jsonschema
+    import referencing.exceptions
+
+    # An empty registry, so that a `$ref` is never fetched from the network.
+    validator = jsonschema.validators.validator_for(schema)(schema, registry=referencing.Registry())
+    try:
+        error = jsonschema.exceptions.best_match(validator.iter_errors(value))
+    except (referencing.exceptions.Unresolvable, RecursionError):
+        return "cannot be checked, because a `$ref` in the schema leads nowhere"
+    return f"breaks `{error.validator}` at {error.json_path}" if error else None
+
+
+def _bind(probe: Probe, question: Question, schema: dict[str, Any], thinking: bool | None) -> None:
+    should_think = schema is SCHEMA and thinking is not False and probe.session.thinks(thinking)
+    arm = "" if thinking is None else f"With thinking {'on' if thinking else 'off'}: "
+
+    def thought(request: Request, reply: Reply) -> Fault | None:
+        if should_think and not reply.thought and not violation(reply.content, schema):
+            return Fault("schema_suppresses_reasoning", f"{arm}The model thinks, but not under a schema.", reply)
+        return None
+
+    response_format = {"type": "json_schema", "json_schema": {"name": "answer", "strict": True, "schema": schema}}
+    # Most clients of structured output do not stream, so the default arm does not.
+    request = Request(question, thinking, {"response_format": response_format}, stream=thinking is not None)
+    reply = probe.ask(request, thought)
+    # A grammar that works cannot miss, so this needs no repeat, and a lucky one must not excuse it.
+    if how := violation(reply.content, schema):
+        raise Fault("schema_ignored", f"{arm}The finished answer {how}", reply, reply.content)
+
+
+def schema(probe: Probe) -> str:
+    session = probe.session
+    arms: list[bool | None] = [None]
+    if session.can_switch:
+        arms += [True, False] if session.thinks(True) and not session.thinks(False) else [False]
+    together(partial(_bind, probe, CAPITAL, SCHEMA, thinking) for thinking in arms)
+    return "A schema that the prompt never mentions binds" + (
+        ", with thinking default, on and off." if True in arms else "."
+    )
+
+
+def own_schemas(probe: Probe) -> str:
+    schemas = probe.session.expected.schemas
+    together(partial(_bind, probe, Question(own.ask), own.json_schema, None) for own in schemas)
+    return f"Each of the recipe's {len(schemas)} schemas binds."

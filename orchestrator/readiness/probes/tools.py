@@ -1,0 +1,54 @@
+"""A tool call comes back parsed, with valid arguments, streamed and whole."""
+
+import re
+from functools import partial
+
+from orchestrator.readiness.advice import fix_for
+from orchestrator.readiness.families import TOOL_MARKUP
+from orchestrator.readiness.probe import Probe
+from orchestrator.readiness.questions import TOOL, WEATHER
+from orchestrator.readiness.reading import Fault
+from orchestrator.readiness.reply import Reply, parse_json, text_at
+from orchestrator.readiness.session import Request, together
+
+_BARE_CALL = re.compile(rf"""["']name["']\s*:\s*["']{TOOL["name"]}|\A\W*(?:call:)?{TOOL["name"]}\s*[({{]""")
+
+
+def _called(request: Request, reply: Reply) -> Fault | None:
+    for call in reply.calls.values():
+        if call["name"] != TOOL["name"] or not text_at(parse_json(call["arguments"]), "city").strip():
+            said = f"{call['name']} {call['arguments']}"
+            return Fault("tool_call_unparsed", "The call came back with a broken name or arguments", reply, said)
+    if reply.calls:
+        return None
+    for text in reply.content, reply.reasoning:
+        if found := TOOL_MARKUP.search(text) or _BARE_CALL.search(text):
+            return Fault("tool_call_unparsed", "The call was left as text", reply, text[found.start() :])
+    return Fault("tool_call_missing", "The model answered without the tool", reply, reply.content)
+
+
+def _attempt(probe: Probe, stream: bool) -> Fault | None:
+    try:
+        probe.ask(
+            Request(WEATHER, extra={"tools": [{"type": "function", "function": TOOL}]}, stream=stream), _called, 2
+        )
+    except Fault as fault:
+        if fault.code == "request_rejected":
+            fault.fix = fix_for(probe.session, "tool_call_unparsed")
+        return fault
+    return None
+
+
+def tools(probe: Probe) -> str:
+    paths = (False, True) if probe.session.dialect.stream else (False,)
+    outcomes = together(partial(_attempt, probe, stream) for stream in paths)
+    faults = sorted(filter(None, outcomes), key=lambda fault: fault.code == "tool_call_missing")
+    if len(faults) == len(paths):
+        raise faults[0]
+    # One path works. A model that only sometimes chooses the tool says nothing against the other.
+    if faults and faults[0].code == "tool_call_unparsed":
+        bad = "whole" if outcomes[0] else "streamed"
+        raise Fault("stream_mismatch", f"Only when {bad}: {faults[0].message}", faults[0].reply, faults[0].said)
+    if faults and faults[0].code != "tool_call_missing":
+        raise faults[0]
+    return "A tool call came back parsed, with valid arguments."

@@ -1,0 +1,129 @@
+"""Naming what is wrong with one reply. Each question is put only once the earlier ones are settled."""
+
+from dataclasses import replace
+
+from orchestrator.readiness.degenerate import loop_period, noise, word_salad
+from orchestrator.readiness.families import CLOSER, OPENER, ends_in_thought, muses, split_thoughts, talks_to_itself
+from orchestrator.readiness.questions import KNOWN, Question
+from orchestrator.readiness.reply import Reply
+from orchestrator.readiness.session import Request, Session
+
+# Markers, channel headers and the end token are generated but never returned.
+UNSEEN_TOKENS = 24
+SHORT_LOOP = 24
+
+
+class Fault(Exception):
+    """What a reply shows. `said` is the server's own text, which is redacted and clipped before it is quoted."""
+
+    def __init__(self, code: str, message: str, reply: Reply | None = None, said: str = "", fix: str = "") -> None:
+        super().__init__(message)
+        self.code, self.message, self.reply, self.said, self.fix = code, message, reply, said, fix
+
+
+def transport_fault(reply: Reply) -> Fault | None:
+    if reply.failure is None:
+        return None
+    code = {"unreachable": "unreachable", "silent": "generation_hung", "busy": "server_busy"}.get(reply.failure)
+    if reply.status in (401, 403):
+        code = "unauthorized"
+    elif reply.status == 404 and "model" in reply.error.lower() and reply.request:
+        code = "wrong_model"
+    elif reply.status in (400, 413, 415, 422, 501) and "EngineCore" not in reply.error:  # vLLM 0.17 says 400 when dead.
+        code = "request_rejected"
+    return Fault(code or "server_error", reply.error, reply)
+
+
+def garbage(question: Question, reply: Reply) -> Fault | None:
+    """Degenerate text that no amount of room would cure. Looping thoughts are left to `thoughts_loop`."""
+    answer = split_thoughts(reply.content)[1]
+    for name, text in ("answer", reply.content), ("reasoning", reply.reasoning):
+        # Another question might call for several scripts.
+        if (question in KNOWN or "\ufffd" in text) and (what := noise(text)):
+            return Fault("garbage_output", f"The {name} {what}", reply, text)
+    # A weak model may answer and then repeat a sentence for ever. Broken arithmetic repeats a token or two.
+    period = loop_period(answer if reply.ran_out else answer.rstrip())
+    rambles = period and period > SHORT_LOOP and question.answered_in(answer)
+    if period and not rambles and (reply.ran_out or question in KNOWN):
+        return Fault("garbage_output", "The answer repeats itself over and over", reply, answer[-200:])
+    if question in KNOWN and word_salad(answer) and (reply.ran_out or not question.answered_in(answer)):
+        return Fault("garbage_output", "The answer is a string of unrelated words", reply, answer)
+    return None
+
+
+def thoughts_loop(reply: Reply) -> bool:
+    thoughts = reply.reasoning or split_thoughts(reply.content)[0]
+    return bool(loop_period(thoughts) or word_salad(thoughts))
+
+
+def starved(request: Request, reply: Reply, *, roomy: bool) -> bool:
+    """Whether the budget ended before an answer. Given plenty of room, a rambler that has answered is not starved."""
+    if not reply.ran_out:
+        return False
+    thoughts, answer = split_thoughts(reply.content)
+    if "response_format" in request.extra or not request.question.answered_in(answer):
+        return True
+    past_thinking = reply.thought or bool(thoughts)
+    return not past_thinking and (talks_to_itself(answer) or not roomy)
+
+
+def misrouting(session: Session, request: Request, reply: Reply) -> Fault | None:
+    """Text in the wrong field, or in none."""
+    if marker := CLOSER.search(reply.content) or OPENER.search(reply.content):
+        return Fault("reasoning_leaked", f"Thoughts arrived in `content`, marked by {marker[0]}", reply, reply.content)
+    if request.question in KNOWN and (sign := _unmarked_thoughts(session, request, reply)):
+        return Fault(
+            "reasoning_leaked", f"Thoughts arrived in `content`, with no marker ({sign})", reply, reply.content
+        )
+    if not reply.spoke and reply.thought:
+        tail = reply.reasoning.strip()[-150:]
+        concluded = request.question.answered_in(tail) or tail.endswith(("}", ">")) or CLOSER.search(reply.reasoning)
+        if concluded or len(reply.reasoning) < 400:
+            return Fault("answer_in_reasoning", "`content` is empty, and the reasoning field ends with", reply, tail)
+        return Fault("reasoning_unfinished", "The model stopped in mid-thought, with budget to spare", reply, tail)
+    if missing := _unreturned_tokens(session, reply):
+        raw = session.server.detokenize(reply.token_ids)
+        message = f"About {missing} of {reply.completion_tokens} generated tokens came back in no field"
+        return Fault("reasoning_dropped", message + (". The raw generation was" if raw else "."), reply, raw)
+    return None if reply.spoke else Fault("wrong_answer", "The reply is empty.", reply)
+
+
+def _unmarked_thoughts(session: Session, request: Request, reply: Reply) -> str | None:
+    text = reply.content.strip()
+    if reply.thought or len(text) < 50 or text.startswith(("{", "```")):
+        return None
+    if talks_to_itself(text):
+        return "the model talks to itself"
+    if ends_in_thought(session.server.rendered(reply.request or {})):
+        return "the rendered prompt ends inside the thinking block"
+    if CLOSER.search(session.server.detokenize(reply.token_ids)):
+        return "the raw tokens hold one"
+    off = session.answers.get((request.question, False))
+    wordier = off and request.thinking is not False and len(text) > max(120, 6 * len(off.content))
+    if wordier and (muses(text) or session.expected.thinking == "on"):
+        return "the same question gets a terse answer with thinking off"
+    return None
+
+
+def _unreturned_tokens(session: Session, reply: Reply) -> int:
+    text = reply.reasoning + reply.content + "".join(call["name"] + call["arguments"] for call in reply.calls.values())
+    surplus = (reply.completion_tokens or 0) - UNSEEN_TOKENS * (1 + 2 * len(reply.calls))
+    size = len(text.encode(errors="replace"))
+    if surplus <= size / 3:
+        return 0
+    # No token is shorter than a byte. Where the engine will count the text, the bound is much tighter.
+    returned = session.server.count_tokens(text)
+    bound = size if returned is None else 1.25 * returned
+    return (reply.completion_tokens or 0) - (returned or size // 4) if surplus > bound else 0
+
+
+def rerouted(reply: Reply, code: str) -> Reply:
+    """The reply as it should have come, so that one fault does not fail every later question."""
+    if code == "reasoning_leaked":
+        thoughts, answer = split_thoughts(reply.content)
+        unmarked = "" if answer != reply.content else reply.content
+        return replace(reply, reasoning=reply.reasoning or thoughts or unmarked, content=answer, reasoning_tokens=None)
+    if code == "answer_in_reasoning":
+        thoughts, answer = split_thoughts(reply.reasoning)
+        return replace(reply, reasoning=thoughts, content=answer, reasoning_tokens=None)
+    return reply

@@ -1,0 +1,184 @@
+"""One run of the probes against one server: sending, waiting, and what has been learned so far."""
+
+import re
+import threading
+import time
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from orchestrator.config.ready import Budget
+from orchestrator.readiness.client import Call, Client
+from orchestrator.readiness.degenerate import loop_period
+from orchestrator.readiness.expectations import Expectations
+from orchestrator.readiness.families import Family, family_of
+from orchestrator.readiness.questions import KNOWN, Question
+from orchestrator.readiness.reply import Reply
+from orchestrator.readiness.server import Server
+
+T = TypeVar("T")
+SLOWEST_DECODING = 5
+LOOPING_THOUGHTS_SECONDS = 120
+_FULL = re.compile("queue|overload|busy|capacity|too many|slot|try again|retry", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Request:
+    question: Question
+    thinking: bool | None = None
+    """None leaves it to the server."""
+    extra: Mapping[str, Any] = field(default_factory=dict)
+    stream: bool = True
+    max_tokens: int | None = None
+    patience: float = 0
+    """Seconds of silence to allow beyond the timeout."""
+
+
+@dataclass
+class Dialect:
+    """The optional parts of a request that this server accepts."""
+
+    stream: bool = True
+    usage: bool = True
+    switch: bool = True
+    budget_key: str = "max_tokens"
+
+
+class Session:
+    def __init__(self, client: Client, expected: Expectations, redact: Callable[[str], str]) -> None:
+        self.client = client
+        self.expected = expected
+        self.redact = redact
+        self.server = Server(client, min(expected.token_timeout, 5), expected.model or "", expected.engine)
+        self.dialect = Dialect()
+        self.budget = Budget.parse(expected.budget)
+        self.known = list(KNOWN)
+        """The known questions that this model gets right."""
+        self.answers: dict[tuple[Question, bool | None], Reply] = {}
+        """Settled replies to plain requests, by question and thinking."""
+        self.misrouted: set[tuple[str, bool | None]] = set()
+        """Confirmed routing faults, by what was seen and thinking, so that later probes need not confirm them again."""
+        self.hiccups = 0
+        self.replies: list[Reply] = []
+        self._last_progress = 0.0
+        self._excused: dict[Call, float] = {}
+
+    @property
+    def family(self) -> Family:
+        return family_of(self.expected.weights, *self.server.names, self.server.model)
+
+    @property
+    def can_switch(self) -> bool:
+        # On a model with no switch, the request can still turn the parser off, and so cause the leak it looks for.
+        return self.dialect.switch and (not self.family.always_thinks or self.expected.requires("switch"))
+
+    def thinks(self, thinking: bool | None) -> bool:
+        return any(reply.thought for (_, asked), reply in list(self.answers.items()) if asked is thinking)
+
+    def body(self, request: Request) -> dict[str, Any]:
+        body: dict[str, Any] = {"model": self.server.model} if self.server.model else {}
+        body["messages"] = [{"role": "user", "content": request.question.text}]
+        body[self.dialect.budget_key] = request.max_tokens
+        if request.thinking is not None:
+            body["chat_template_kwargs"] = dict(self.family.on if request.thinking else self.family.off)
+        if request.stream and self.dialect.stream:
+            body["stream"] = True
+            if self.dialect.usage:
+                body["stream_options"] = {"include_usage": True}
+        return body | dict(request.extra)
+
+    def send(self, path: str, body: dict[str, Any], patience: float = 0) -> Reply:
+        """One exchange. It waits for as long as tokens arrive, and for a good while if the server is busy."""
+        timeout = self.expected.token_timeout
+        give_up, pause = time.monotonic() + max(10 * timeout, 60), 0.2
+        while True:
+            reply = self._wait(self.client.start(path, body, timeout), patience)
+            if not (reply.status == 429 or (reply.status == 503 and _FULL.search(reply.error))):
+                break
+            if time.monotonic() > give_up:
+                reply.failure, reply.error = "busy", f"The server kept turning requests away: {reply.error}"
+                break
+            self.client.cancelled.wait(pause)
+            pause = min(2 * pause, 5)
+        self.replies.append(reply)
+        return reply
+
+    def _unstreamed_seconds(self, call: Call) -> float:
+        """How long a reply that shows nothing until its end may take at the pace seen so far."""
+        if (call.reply.request or {}).get("stream"):
+            return 0
+        paces = [reply.tokens / reply.seconds for reply in self.replies if reply.tokens >= 16 and not reply.failure]
+        # A model that has not thought will not use its budget.
+        tokens = call.reply.budget if paces else min(call.reply.budget, 16)
+        return 1.5 * tokens / min(paces, default=SLOWEST_DECODING)
+
+    def _wait(self, call: Call, patience: float) -> Reply:
+        timeout = self.expected.token_timeout
+        longest = max(10 * timeout, 60)
+        # Our own requests may queue behind this one, so its allowance excuses their silence too.
+        self._excused[call] = call.started + patience + self._unstreamed_seconds(call)
+        seen: str | None = None
+        looked = busy_at = checked = 0.0
+        try:
+            while not self.client.finished(call):
+                now = time.monotonic()
+                if call.reply.pieces:
+                    self._excused[call] = call.last_token
+                if now > max(call.started + timeout, checked + 1):
+                    checked = now
+                    if self._loops(call.reply, now - call.started):
+                        reply = call.abandon()
+                        reply.finish_reason = "repetition"
+                        return reply
+                quiet_since = max(self._last_progress, *self._excused.copy().values())
+                if now < max(quiet_since, busy_at, looked) + timeout / 4:
+                    continue
+                earlier, seen, looked = seen, self.server.activity(), now
+                if earlier and seen and earlier != seen:
+                    busy_at = now
+                if call.done.is_set() or call.last_token > now:
+                    continue
+                if now > max(quiet_since, busy_at) + timeout or now > quiet_since + longest:
+                    return _given_up(call, now - call.last_token, busy=now < busy_at + timeout, measured=bool(seen))
+            self._last_progress = time.monotonic()
+            return call.reply
+        finally:
+            del self._excused[call]
+
+    @staticmethod
+    def _loops(reply: Reply, seconds: float) -> bool:
+        # Thoughts get longer, since a model sometimes works its way out of a loop.
+        text = reply.content or (reply.reasoning if seconds > LOOPING_THOUGHTS_SECONDS else "")
+        return bool(loop_period(text, at_least=200))
+
+
+def _given_up(call: Call, silence: float, *, busy: bool, measured: bool) -> Reply:
+    reply = call.abandon()
+    what = f"The stream stalled after {reply.pieces} tokens: nothing more came" if reply.pieces else "No token came"
+    if busy:
+        reply.fail("busy", f"{what} in {silence:.0f} s, while the server kept working on other requests.")
+    else:
+        sign = "token counters and KV use stood still" if measured else "the server shows no sign of being busy"
+        reply.fail("silent", f"{what} in {silence:.0f} s, and {sign}.")
+    return reply
+
+
+def together(jobs: Iterable[Callable[[], T]]) -> list[T]:
+    """Run the jobs at once, in threads that cannot keep the process alive, and raise the first one's exception."""
+    outcomes: dict[int, T] = {}
+    errors: dict[int, Exception] = {}
+
+    def run(index: int, job: Callable[[], T]) -> None:
+        try:
+            outcomes[index] = job()
+        except Exception as error:  # noqa: BLE001 - raised again below
+            errors[index] = error
+
+    threads = [threading.Thread(target=run, args=pair, daemon=True) for pair in enumerate(jobs)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    if errors:
+        raise errors[min(errors)]
+    return [outcomes[index] for index in range(len(threads))]

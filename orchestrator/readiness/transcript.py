@@ -1,0 +1,69 @@
+"""Exchanges as they are kept and shown: redacted first, then clipped, so that no secret is cut in half."""
+
+import json
+import shlex
+from collections.abc import Callable
+from typing import Any
+
+from orchestrator.readiness.questions import FILLER
+from orchestrator.readiness.reply import Reply, dig
+from orchestrator.results import Exchange
+
+KEY_VARIABLE = "ORCHESTRATE_API_KEY"
+Redact = Callable[[str], str]
+
+
+def clip(text: str, redact: Redact, most: int = 2000) -> str:
+    text = redact(text).encode(errors="replace").decode()
+    return text if len(text) <= most else f"{text[: most * 2 // 3]} […] {text[-(most // 3) :]}"
+
+
+def _clipped(value: Any, redact: Redact) -> Any:
+    if isinstance(value, dict):
+        return {key: _clipped(item, redact) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_clipped(item, redact) for item in value]
+    return clip(value, redact) if isinstance(value, str) else value
+
+
+def _arm(reply: Reply) -> str:
+    if not reply.budget:
+        return reply.path
+    thinking = dig(reply.request, "chat_template_kwargs", "enable_thinking")
+    words = [f"{reply.budget} tokens"]
+    words += [] if thinking is None else [f"thinking {'on' if thinking else 'off'}"]
+    return ", ".join(words if dig(reply.request, "stream") else [*words, "whole"])
+
+
+def exchange_of(reply: Reply, redact: Redact) -> Exchange:
+    return Exchange(
+        arm=_arm(reply),
+        method="GET" if reply.request is None else "POST",
+        path=reply.path,
+        request=_clipped(reply.request, redact),
+        status=reply.status,
+        error=clip(reply.error, redact),
+        content=clip(reply.content, redact),
+        reasoning=clip(reply.reasoning, redact),
+        tool_calls=_clipped(list(reply.calls.values())[:8], redact),
+        finish_reason=_clipped(reply.finish_reason, redact),
+        completion_tokens=reply.completion_tokens,
+        seconds=round(reply.seconds, 3),
+    )
+
+
+def curl(url: str, reply: Reply, *, with_key: bool) -> str:
+    """A command that sends the same request."""
+    words = ["curl -sSN", shlex.quote(url + reply.path)]
+    if with_key:
+        words.append(f'-H "Authorization: Bearer ${KEY_VARIABLE}"')
+    if reply.request is None:
+        return " ".join(words)
+    words.append("-H 'Content-Type: application/json'")
+    body = json.dumps(reply.request)
+    if (repeats := body.count(FILLER)) < 2:
+        return " ".join([*words, "-d", shlex.quote(body)])
+    # A long prompt would not fit on a command line, so the shell writes it out.
+    before, _, after = map(shlex.quote, body.partition(FILLER * repeats))
+    filler = f"yes {shlex.quote(FILLER)} | head -n {repeats} | tr -d '\\n'"
+    return " ".join([f"{{ printf %s {before}; {filler}; printf %s {after}; }} |", *words, "-d @-"])
