@@ -4,9 +4,11 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from orchestrator.config.assets import AssetReader, find_mod, mod_name
-from orchestrator.config.document import read_document
+from orchestrator.config.community.source import is_community
+from orchestrator.config.document import read_document, refuse_duplicate
 from orchestrator.config.inventory import Inventory
 from orchestrator.config.lookup import config_dir, find, home_expanded, named_files
 from orchestrator.config.recipe import Recipe
@@ -14,9 +16,13 @@ from orchestrator.config.rules import inventory_problems, recipe_problems
 from orchestrator.config.settings import apply_setting
 from orchestrator.config.shape import build
 from orchestrator.config.spec import File, Mod, Spec
-from orchestrator.config.tree import Map, Problem, bad_file, locate
+from orchestrator.config.traps import traps
+from orchestrator.config.tree import Map, Problem, Text, bad_file, locate
 from orchestrator.errors import Refusal
 from orchestrator.findings import Finding
+
+if TYPE_CHECKING:
+    from orchestrator.config.community.convert import Conversion
 
 
 @dataclass(frozen=True)
@@ -25,6 +31,10 @@ class RecipeFile:
     recipe: Recipe
     tree: Map
     warnings: list[Finding]
+    conversion: "Conversion | None"
+    """Set for a community recipe."""
+    notes: list[Problem]
+    """The warnings that its conversion gave."""
 
     @property
     def name(self) -> str:
@@ -88,14 +98,30 @@ def _lone_inventory(allow_example: bool) -> Path:
     return next(iter(found.values()))
 
 
-def load_recipe(name_or_path: str, settings: Sequence[str] = ()) -> RecipeFile:
+def load_recipe(name_or_path: str, settings: Sequence[str] = (), listen: str | None = None) -> RecipeFile:
+    """One of ours, or a community recipe converted on the way. `listen` is the inventory's, if there is one."""
     path = find("recipes", name_or_path)
-    tree = read_document(path)
+    duplicates: list[tuple[Text, str]] = []
+    tree = original = read_document(path, lambda key, first: duplicates.append((key, first)))
+    conversion, notes = None, []
+    if is_community(original):
+        from orchestrator.config.community.convert import convert
+        from orchestrator.config.community.listen import listen_notes
+        from orchestrator.config.community.output import converted_tree
+
+        conversion = convert(path, original)
+        tree = converted_tree(conversion, original)
+        notes = [*conversion.notes, *listen_notes(conversion.host, listen)]
+        for key, first in duplicates:
+            notes.append(Problem((key,), f"`{key}` at {key.where} replaces the one at {first}.", "", "import_dropped"))
+    elif duplicates:
+        refuse_duplicate(*duplicates[0])
     for setting in settings:
         apply_setting(tree, setting)
     recipe = build(Recipe, tree)
     _refuse_first(recipe_problems(recipe), tree)
-    return RecipeFile(path, recipe, tree, [])
+    warnings = [_warning(note, original) for note in notes] + [_warning(trap, tree) for trap in traps(recipe)]
+    return RecipeFile(path, recipe, tree, warnings, conversion, notes)
 
 
 def read_assets(file: RecipeFile, *, strict: bool) -> tuple[tuple[Mod, ...], dict[str, File], list[Finding]]:
@@ -130,7 +156,7 @@ def load_spec(
     recipe: str, inventory: Inventory, settings: Sequence[str] = (), *, strict: bool = True
 ) -> tuple[Spec, list[Finding]]:
     """Everything that a launch depends on, and the warnings to show before it."""
-    file = load_recipe(recipe, settings)
+    file = load_recipe(recipe, settings, inventory.listen)
     mods, patches, missing = read_assets(file, strict=strict)
     spec = Spec(name=file.name, recipe=file.recipe, inventory=inventory, mods=mods, patches=patches)
     return spec, [*file.warnings, *missing]

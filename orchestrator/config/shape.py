@@ -2,9 +2,9 @@
 
 import re
 from types import NoneType, UnionType
-from typing import Annotated, Any, TypeVar, Union, get_args, get_origin
+from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 
-from pydantic import ValidationError
+from pydantic import JsonValue, ValidationError
 from pydantic_core import ErrorDetails
 
 from orchestrator.config.document import refuse_duplicate, refuse_typography
@@ -61,17 +61,23 @@ def _check_version(tree: Map) -> None:
         raise bad_file(version.where, message, "Upgrade orchestrate.", code="newer_format")
 
 
-def alternatives(annotation: Any) -> list[Any]:
-    """The types that a key may hold, without None and without constraints."""
-    if get_origin(annotation) is Annotated:
+def alternatives(annotation: Any, constrained: bool = False) -> list[Any]:
+    """The types that a key may hold, without None."""
+    if get_origin(annotation) is Annotated and not constrained:
         return alternatives(get_args(annotation)[0])
     if get_origin(annotation) in (Union, UnionType):
-        return [kind for part in get_args(annotation) if part is not NoneType for kind in alternatives(part)]
+        return [
+            kind for part in get_args(annotation) if part is not NoneType for kind in alternatives(part, constrained)
+        ]
     return [annotation]
 
 
 def is_section(kind: Any) -> bool:
     return isinstance(kind, type) and get_origin(kind) is None and issubclass(kind, Section)
+
+
+def is_json_map(kind: Any) -> bool:
+    return get_origin(kind) is dict and get_args(kind)[1] is JsonValue
 
 
 def _respell(tree: Map, names: list[str]) -> None:
@@ -135,6 +141,9 @@ def _unknown_key(model: type[Section], key: str) -> Refusal:
 
 
 def _value(kinds: list[Any], tree: Tree, engine: str) -> object:
+    if is_json_map(kinds[0] if kinds else None):
+        _refuse_typography_in(tree)
+        return as_json(tree)
     listed = next((kind for kind in kinds if get_origin(kind) is tuple), None)
     item_kinds = alternatives(get_args(listed)[0]) if listed else []
     if isinstance(tree, list):
@@ -145,6 +154,8 @@ def _value(kinds: list[Any], tree: Tree, engine: str) -> object:
             return _section(kinds[0], tree, engine)
         return {str(key): _value([], value, engine) for key, value in tree.items()}
     refuse_typography(tree)
+    if any(get_origin(kind) is Literal and get_args(kind) == ("on", "off") for kind in kinds):
+        return {"true": "on", "yes": "on", "false": "off", "no": "off"}.get(tree.lower(), tree.lower())
     if Container in kinds:
         return {"image": str(tree)}
     if listed and not (int in kinds and not tree[:1].isalpha()):

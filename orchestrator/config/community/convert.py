@@ -1,0 +1,258 @@
+"""From a community recipe to the keys of one of ours, with a note for every choice and every loss."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from orchestrator.config.community.arguments import Arguments, read_arguments
+from orchestrator.config.community.container import container_of, hooks_of, image_of
+from orchestrator.config.community.dialects import Rendered, render
+from orchestrator.config.community.generated import is_true
+from orchestrator.config.community.model import extra_models_of, model_of
+from orchestrator.config.community.script import Call, find_call
+from orchestrator.config.community.shell import ShellError
+from orchestrator.config.community.source import Source
+from orchestrator.config.flags import find_flag, is_count, parallel_size, size_flags
+from orchestrator.config.tree import Map, Problem
+
+_DEFAULT_PORTS = {"vllm": 8000, "sglang": 30000, "llamacpp": 8080}
+_KEY_VARIABLES = ("VLLM_API_KEY", "LLAMA_API_KEY")
+_NO_LIMIT = 24 * 3600
+_THEIR_CACHE = "/cache/huggingface"
+
+
+@dataclass(frozen=True)
+class Conversion:
+    dialect: str
+    keys: dict[str, Any]
+    notes: list[Problem]
+    host: str
+    """The address that the original bound."""
+
+
+def convert(path: Path, tree: Map) -> Conversion:
+    source = Source(path, tree)
+    try:
+        return _convert(source)
+    except ShellError as error:
+        raise source.refusal("command", f"The command cannot be converted: {error}.", "Mend it by hand.") from None
+    except OverflowError:
+        fix = "Look for a default that names itself."
+        raise source.refusal("defaults", "The placeholders expand beyond 1 MiB.", fix) from None
+
+
+def _convert(source: Source) -> Conversion:
+    rendered = render(source)
+    call = find_call(rendered.command, rendered.env, rendered.engine)
+    if call is None:
+        message = "The command neither starts vLLM, SGLang or llama.cpp, nor passes their flags to a script."
+        raise source.refusal("command", message, "Put the engine's own call in `command`, and the rest in `pre_exec`.")
+    for remark in call.remarks:
+        source.note("command", "import_script", remark)
+    engine, template = call.engine, rendered.template
+    arguments = read_arguments(engine, call.words, source.text("model"))
+    is_local = source.text("executor") == "local"
+    container = {} if is_local else container_of(source, image_of(source, engine, rendered.image))
+    model, revision, served_as = model_of(source, arguments, container.get("volumes", []))
+    _name_the_model(engine, arguments, rendered, served_as if served_as != model else None)
+    nodes = _nodes(source, engine, arguments, rendered)
+    ray = engine == "vllm" and _uses_ray(source, arguments, rendered, nodes)
+    port, host = _address(source, engine, arguments, rendered)
+    template.values |= {"port": port, "head_ip": "127.0.0.1", "head_host": "127.0.0.1"}
+    template.values["base_url"] = f"http://127.0.0.1:{port}/v1"
+    hooks, patches = hooks_of(source, "pre_exec", template)
+    before, entrypoint = _script(source, call, arguments, is_local)
+    keys: dict[str, Any] = {
+        "version": 1,
+        "description": _description(source),
+        "engine": engine,
+        "model": model,
+        "revision": revision,
+        "extra_models": extra_models_of(source, arguments.args, model),
+        "nodes": nodes,
+        "port": port,
+        "container": container and container | {"entrypoint": container["entrypoint"] + entrypoint},
+        "process": is_local,
+        "ray": ray,
+        "args": arguments.args,
+        "env": _env(source, rendered, {"num_nodes": nodes, "model_revision": revision}) | call.env,
+        "mods": [str(mod) for mod in source.items("mods") + source.items("runtime_config.mods")],
+        "patches": patches,
+        "before": [*hooks, *rendered.exports, *before],
+        "after": hooks_of(source, "post_exec", template)[0],
+        "ready": {"timeout": _timeout(source)},
+    }
+    _supply_what_sparkrun_did(source, keys)
+    _report_losses(source, arguments, rendered, keys["env"])
+    return Conversion(rendered.dialect, keys, source.notes, host)
+
+
+def _description(source: Source) -> str:
+    texts = [source.take(key) for key in ("description", "metadata.description", "name")]
+    return " ".join(str(next(filter(None, texts), "")).split())
+
+
+def _name_the_model(engine: str, arguments: Arguments, rendered: Rendered, original: str | None) -> None:
+    """Clients must go on finding the model under the name that they know."""
+    flag = "alias" if engine == "llamacpp" else "served-model-name"
+    if find_flag(engine, arguments.args, flag) or any(word.raw.startswith(f"--{flag}") for word in arguments.late):
+        return
+    configured = rendered.template.get("served_model_name") if rendered.dialect == "sparkrun" else None
+    if name := configured or original:
+        arguments.args[flag] = str(name)
+
+
+def _nodes(source: Source, engine: str, arguments: Arguments, rendered: Rendered) -> int:
+    mode, fewest, most = source.text("mode"), source.number("min_nodes") or 1, source.number("max_nodes")
+    if is_true(source.take("cluster_only")) or mode == "cluster":
+        fewest = max(fewest, 2)
+    if is_true(source.take("solo_only")) or mode == "solo":
+        fewest = most = 1
+    hidden = any(word.text is None for word in arguments.late)
+    for flag, key in zip(size_flags(engine), ("tensor_parallel", "pipeline_parallel", "data_parallel"), strict=False):
+        size = str(rendered.template.values.get(key))
+        # sparkrun passes SGLang's dp-size itself. Other sizes may hide in words that only the container can expand.
+        if (hidden or flag == "dp-size") and is_count(size) and size != "1" and flag not in arguments.args:
+            arguments.args[flag] = str(rendered.template.get(key))
+    nodes = gpus = parallel_size(engine, arguments.args)
+    written = arguments.owned.pop("nnodes", None)
+    for limit in (written and written.text, str(most)):
+        if limit and is_count(limit) and int(limit) < nodes and gpus % int(limit) == 0:
+            nodes = int(limit)
+            source.note(
+                "command", "import_nodes", f"The recipe asks for {gpus} GPUs on {nodes} node(s); a Spark has 1."
+            )
+    if nodes < fewest:
+        message = f"The recipe asks for at least {fewest} nodes, but its command uses {nodes}, which is kept."
+        fix = "llama.cpp runs on one node." if engine == "llamacpp" else "Raise `nodes` and a parallel size together."
+        source.note("min_nodes", "import_nodes", message, fix)
+    return nodes
+
+
+def _uses_ray(source: Source, arguments: Arguments, rendered: Rendered, nodes: int) -> bool:
+    word = arguments.owned.pop("distributed-executor-backend", None)
+    flagged = word is not None and word.text == "ray"
+    if rendered.dialect == "spark-vllm-docker":
+        ray, why = False, "spark-vllm-docker uses Ray only when given --ray, whatever the command says"
+    else:
+        configured = rendered.template.get("distributed_executor_backend")
+        if rendered.runtime not in ("", "vllm"):
+            ray, why = rendered.runtime != "vllm-distributed", f"the runtime is {rendered.runtime}"
+        elif configured is not None:
+            ray, why = str(configured).lower() == "ray", f"distributed_executor_backend is {configured}"
+        elif flagged and "backend=ray" in rendered.command.replace("_", "-"):
+            ray, why = False, "sparkrun does not notice the flag when it is written with `=`"
+        else:
+            ray, why = flagged, "the command asks for it" if flagged else "nothing in the recipe asks for it"
+        if ray and nodes == 1 and not flagged:
+            ray, why = False, "one node needs none"
+    message = f"vLLM will run {'on' if ray else 'without'} Ray: {why}."
+    source.note("command", "import_ray", message, f"To change that, set `ray: {str(not ray).lower()}`.")
+    return ray
+
+
+def _address(source: Source, engine: str, arguments: Arguments, rendered: Rendered) -> tuple[int, str]:
+    port, host = arguments.owned.pop("port", None), arguments.owned.pop("host", None)
+    number = str(port.text if port and is_count(port.text) else rendered.template.get("port"))
+    if not is_count(number):
+        number = str(_DEFAULT_PORTS[engine])
+    if port and port.text != number:
+        source.note("command", "import_dropped", f"The port {port.raw} is not a number, so it became {number}.")
+    return int(number), (host.text or host.raw) if host else "0.0.0.0" if engine == "vllm" else "127.0.0.1"
+
+
+def _script(source: Source, call: Call, arguments: Arguments, is_local: bool) -> tuple[list[str], list[str]]:
+    if call.stand_in and call.engine == "vllm" and not arguments.positional:
+        call.stand_in += " --model"
+    before, entrypoint = call.surroundings(arguments.late)
+    if entrypoint and is_local:
+        message = "The command wraps the engine in a script, which needs a container."
+        raise source.refusal("command", message, "Remove `executor: local`, or reduce the command to one call.")
+    if entrypoint or before:
+        key = "container.entrypoint" if entrypoint else "before"
+        message = f"The command is more than one engine call. The rest is in `{key}`, and runs in the container."
+        source.note("command", "import_script", message)
+    if arguments.late:
+        flags = ", ".join(word.raw.partition("=")[0] for word in arguments.late if word.raw[0] in "-$")
+        message = f"That script adds flags which `args` cannot hold, and they are not checked: {flags or 'an array'}."
+        source.note("command", "import_script", message)
+    return before, entrypoint
+
+
+def _env(source: Source, rendered: Rendered, launch: dict[str, object]) -> dict[str, str]:
+    env = {}
+    for name, written in rendered.env.items():
+        value = rendered.template.env(written, launch) if rendered.dialect == "sparkrun" else written
+        if value is None:
+            message = f"{name} needs {written}, which is not known before the launch."
+            source.note(f"env.{name}", "import_unresolved", message, "Set it in `env`, or export it in `before`.")
+        elif re.fullmatch(rf"\$\{{?{re.escape(name)}(:?-)?\}}?", value):
+            message = f"{name} would come from your environment, which an imported file may not read."
+            source.note(f"env.{name}", "import_dropped", message, f"To pass it, add `secrets: [{name}]`.")
+        else:
+            env[name] = value
+            if re.search(r"\$[{(A-Za-z_]", value):
+                message = f"{name} holds a `$`, which stays as it is: nothing expands it."
+                source.note(f"env.{name}", "import_unresolved", message, "To expand it, export it in `before`.")
+    return env
+
+
+def _timeout(source: Source) -> str:
+    stages = {"readiness.port_timeout_s": 1800.0, "readiness.health_timeout_s": 900.0}
+    if all(source.peek(key) is None for key in stages):
+        return ""
+    try:
+        seconds = [float(source.text(key) or default) for key, default in stages.items()]
+    except ValueError:
+        raise source.refusal("readiness", "A timeout is not a number.", "Give it in seconds.") from None
+    total = sum(seconds) if all(0 < stage < _NO_LIMIT for stage in seconds) else _NO_LIMIT
+    return f"{-int(-total // 60)}m"
+
+
+def _supply_what_sparkrun_did(source: Source, keys: dict[str, Any]) -> None:
+    """Recipes lean on a variable and a mount that sparkrun gives every container."""
+    text = repr(keys)
+    if re.search(r"\$\{?NODE_IP\b", text):
+        keys["before"].insert(0, 'export NODE_IP="${VLLM_HOST_IP:-${SGLANG_HOST_IP:-127.0.0.1}}"')
+    container = keys["container"]
+    if (
+        container
+        and re.search(rf"(?<![\w.]){_THEIR_CACHE}", text)
+        and f":{_THEIR_CACHE}" not in repr(container["volumes"])
+    ):
+        container["volumes"].append(f"~/.cache/huggingface:{_THEIR_CACHE}")
+        message = f"The recipe uses {_THEIR_CACHE}, where sparkrun mounts the Hugging Face cache; a volume does that."
+        source.note("env", "import_access", message)
+
+
+def _report_losses(source: Source, arguments: Arguments, rendered: Rendered, env: dict[str, str]) -> None:
+    keyed = [name for name in _KEY_VARIABLES if env.pop(name, None)]
+    keyed += [name for name in ("api-key", "api-key-file") if arguments.owned.pop(name, None)]
+    if keyed:
+        message = f"The original asked clients for a key ({keyed[0]}). That key was not carried over."
+        source.note("command", "import_api_key", message, "Name a secret in the inventory's `api_key`.")
+    if arguments.owned:
+        message = f"orchestrate sets these flags itself, so they were dropped: {', '.join(arguments.owned)}."
+        source.note(
+            "command",
+            "import_dropped",
+            message,
+            "A Hugging Face token goes in `secrets: [HF_TOKEN]`." * ("hf-token" in arguments.owned),
+        )
+    if extra := arguments.positional[1:]:
+        message = f"These words belong to no flag, so they were dropped: {' '.join(word.raw for word in extra)}."
+        source.note("command", "import_dropped", message)
+    if arguments.repeated:
+        source.note("command", "import_dropped", f"Given twice, so the last wins: {', '.join(arguments.repeated)}.")
+    if source.items("post_commands"):
+        message = "`post_commands` would run on your own machine, so they were dropped."
+        source.note("post_commands", "import_dropped", message, "Run them yourself after `up`, if you trust them.")
+    if unresolved := sorted(rendered.template.unresolved):
+        message = f"No default fills {', '.join(f'{{{name}}}' for name in unresolved)}, so the text stays as it is."
+        source.note("command", "import_unresolved", message, "Put in the value, unless the braces are meant.")
+    if unused := [name for name in rendered.defaults if name not in rendered.template.used]:
+        message = f"These defaults never reached the engine, and do not now: {', '.join(unused)}."
+        source.note("defaults", "import_unused", message, "Add to `args` any that you want.")
+    if dropped := source.untaken():
+        source.note(dropped[0], "import_dropped", f"These keys have no counterpart: {', '.join(dropped)}.")
