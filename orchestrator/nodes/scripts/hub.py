@@ -1,0 +1,100 @@
+"""Talks to the Hugging Face hub, as a job on the head.
+
+Unlike its neighbours it runs on the tool's own interpreter, for huggingface_hub. As a child process, that library's
+memory and threads end with the download.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import re
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+FILES_AT_ONCE = 4
+
+
+def describe(name: str, revision: str | None) -> dict[str, Any]:
+    from huggingface_hub import HfApi
+
+    info = HfApi().model_info(name, revision=revision, files_metadata=True, timeout=30)
+    files = {
+        file.rfilename: {"size": file.size or 0, "blob": file.lfs.sha256 if file.lfs else file.blob_id}
+        for file in info.siblings or ()
+    }
+    return {"commit": info.sha, "files": files}
+
+
+def unfinished() -> list[Path]:
+    """The files that this process is downloading into."""
+    found = []
+    for descriptor in Path("/proc/self/fd").iterdir():
+        with suppress(OSError):
+            found.append(Path(os.readlink(descriptor)))
+    return [path for path in found if path.suffix == ".incomplete"]
+
+
+def abandon() -> None:
+    """Recent versions of the library give each attempt a name of its own, and never come back to it."""
+    for path in unfinished():
+        if len(path.suffixes) > 1:
+            path.unlink(missing_ok=True)
+
+
+def verify(path: Path) -> None:
+    """The library compares only sizes. A large blob is named after its SHA-256."""
+    blob = path.parent / os.readlink(path) if path.is_symlink() else path
+    if not re.fullmatch("[0-9a-f]{64}", blob.name):
+        return
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while chunk := file.read(1 << 20):
+            digest.update(chunk)
+        os.fsync(file.fileno())
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    if digest.hexdigest() != blob.name:
+        blob.unlink()
+        path.unlink()
+        raise OSError(f"{path.name} arrived with the wrong checksum")
+
+
+def download(report: dict[str, Any], name: str, commit: str, cache: str, files: list[str]) -> dict[str, Any]:
+    """The last file goes only once the others have arrived."""
+    from huggingface_hub import hf_hub_download
+
+    arrived: list[int] = []
+
+    def fetch(file: str) -> None:
+        path = Path(hf_hub_download(name, file, revision=commit, cache_dir=cache))
+        arrived.append(path.stat().st_size)
+        verify(path)
+
+    def measure() -> None:
+        while True:
+            with suppress(OSError):
+                report["done"] = sum(arrived) + sum(path.stat().st_blocks * 512 for path in set(unfinished()))
+            time.sleep(0.25)
+
+    threading.Thread(target=measure, daemon=True).start()
+    with ThreadPoolExecutor(FILES_AT_ONCE) as pool:
+        list(pool.map(fetch, files[:-1]))
+    fetch(files[-1])
+    return {}
+
+
+def main(report: dict[str, Any], path: list[str], env: dict[str, str], action: str, **arguments: Any) -> Any:
+    sys.path[:] = path
+    os.environ.update(env, HF_HUB_DISABLE_PROGRESS_BARS="1", HF_HUB_DISABLE_TELEMETRY="1")
+    try:
+        return describe(**arguments) if action == "describe" else download(report, **arguments)
+    except Exception as error:  # noqa: BLE001 - the library's versions differ in what they raise.
+        causes = [error, error.__cause__]
+        kinds = [kind.__name__ for cause in causes if cause for kind in type(cause).__mro__]
+        said = next((line for line in str(error).splitlines() if line.strip()), kinds[0])
+        return {"failure": kinds, "said": said, "file": getattr(error, "filename", None)}

@@ -1,0 +1,38 @@
+"""Puts a recipe's image and weights on its nodes: fetched once, copied over the interconnect, and pinned."""
+
+from orchestrator.config.spec import Pins
+from orchestrator.findings import Finding
+from orchestrator.rollout.context import Context
+from orchestrator.rollout.plan import Copy
+from orchestrator.rollout.staging.images import ImageStaging, protect_images
+from orchestrator.rollout.staging.models import ModelStaging
+from orchestrator.rollout.staging.survey import take_survey
+
+__all__ = ["preview", "protect_images", "stage"]
+
+
+def preview(context: Context, known: Pins | None) -> tuple[Pins, list[Copy]]:
+    """What is in place and whole, and what `stage` would move. It changes nothing and asks no hub or registry."""
+    known = known or Pins()
+    survey = take_survey(context, known, remember=False)
+    image = ImageStaging(context, survey.images, known) if survey.images else None
+    models = [ModelStaging(context, want, held, known) for want, held in survey.models.items()]
+    copies = [*(image.copies() if image else ()), *(copy for model in models for copy in model.copies())]
+    weights = models[0].weights(whole_only=True)
+    return Pins(images=image.ids if image else {}, revision=models[0].revision, weights=weights), copies
+
+
+def stage(
+    context: Context, known: Pins | None, *, refresh: bool = False, exact: bool = False
+) -> tuple[Pins, list[Finding]]:
+    """Keeps to `known` where it still can. `exact` refuses anything else, and `refresh` asks for the newest."""
+    known = known or Pins()
+    survey = take_survey(context, known, remember=True)
+    models = [ModelStaging(context, want, held, known) for want, held in survey.models.items()]
+    findings = [finding for model in models for finding in model.prepare(refresh=refresh, exact=exact)]
+    image = ImageStaging(context, survey.images, known, exact=exact) if survey.images else None
+    findings += image.run(refresh=refresh) if image else []
+    for model in models:
+        model.run()
+    weights = models[0].weights(whole_only=False)
+    return Pins(images=image.ids if image else {}, revision=models[0].revision, weights=weights), findings

@@ -1,0 +1,101 @@
+"""The Hugging Face hub, asked through a child process on the head."""
+
+import shlex
+import sys
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from orchestrator.errors import Refusal
+from orchestrator.nodes.facts import Facts
+from orchestrator.rollout.context import Context
+from orchestrator.rollout.staging.jobs import Job, JobFailed, Meter
+from orchestrator.rollout.staging.wants import Want
+from orchestrator.text import Redactor
+
+_DESCRIBE_SECONDS = 90
+_STALL_SECONDS = 1200
+
+
+@dataclass(frozen=True)
+class Listing:
+    """The files that make up one revision of a model."""
+
+    commit: str
+    files: dict[str, int]
+    blobs: dict[str, str]
+
+
+def not_writable(facts: Facts, folder: str) -> Refusal:
+    """Containers run as root, and leave root's files in a cache that they share."""
+    if folder.startswith((facts.home + "/", facts.hub)):
+        fix = f"On {facts.node}: sudo chown -R {shlex.quote(facts.user)}: {shlex.quote(folder)}"
+    else:
+        fix = f"On {facts.node}, create the model's folder and give it to {facts.user}, with `sudo install -d -o`."
+    message = f"{facts.node}: {facts.user} cannot write to {folder}."
+    return Refusal(message, fix, code="cache_not_writable", node=facts.node)
+
+
+def describe(context: Context, want: Want, revision: str | None) -> Listing:
+    end = time.monotonic() + _DESCRIBE_SECONDS
+
+    def in_time(_: int) -> None:
+        if time.monotonic() > end:
+            raise JobFailed(f"no answer within {_DESCRIBE_SECONDS} s")
+
+    found = _ask(context, want, in_time, action="describe", revision=revision)
+    chosen = want.choose_files(found["files"])
+    if not chosen or not set(chosen) <= set(found["files"]):
+        others = sorted(name for name in found["files"] if name.endswith(".gguf"))
+        fix = f"Write `{want.repo}:QUANT` for one of: {', '.join(others[:12])}" if others else "Name a GGUF repository."
+        raise Refusal(f"{want.repo} has no GGUF file for {want.gguf or 'Q4_K_M'}.", fix, code="model_not_found")
+    if "weights" in want.needs and not any(
+        name.endswith((".safetensors", ".bin", ".pt", ".pth", ".gguf")) for name in chosen
+    ):
+        fix = f"For a GGUF repository, write `{want.repo}:QUANT`."
+        raise Refusal(f"{want.repo} has no safetensors or PyTorch weights.", fix, code="model_not_found")
+    sizes, blobs = ({name: found["files"][name][key] for name in chosen} for key in ("size", "blob"))
+    return Listing(found["commit"], sizes, blobs)
+
+
+def download(context: Context, want: Want, listing: Listing, files: Sequence[str]) -> None:
+    head = context.facts[context.spec.inventory.head.name]
+    total = sum(listing.files[name] for name in files)
+    meter = Meter(context.emit, f"{want.name} from the hub", head.node, total)
+
+    def watch(done: int) -> None:
+        meter(done)
+        if time.monotonic() - meter.moved_at > _STALL_SECONDS:
+            raise JobFailed(f"nothing arrived for {_STALL_SECONDS // 60} minutes")
+
+    _ask(context, want, watch, action="download", commit=listing.commit, cache=head.hub, files=files)
+    meter(total)
+
+
+def _ask(context: Context, want: Want, progress: Callable[[int], None], **arguments: Any) -> Any:
+    head = context.facts[context.spec.inventory.head.name]
+    env = {name: context.secrets[name] for name in ("HF_TOKEN", "HF_ENDPOINT") if name in context.secrets}
+    shell = context.cluster[head.node]
+    try:
+        with Job(shell, "hub", (sys.executable, "-I"), path=sys.path, env=env, name=want.repo, **arguments) as job:
+            result = job.wait(progress=progress)
+    except JobFailed as error:
+        result = {"failure": [], "said": error.message}
+    if "failure" not in result:
+        return result
+    kinds, name = result["failure"], want.repo
+    token = "set HF_TOKEN to a token that may read it"
+    if "GatedRepoError" in kinds:
+        raise Refusal(f"{name} is gated.", f"Accept its terms on the hub, and {token}.", code="model_gated")
+    if "RevisionNotFoundError" in kinds:
+        revision = arguments.get("revision") or arguments.get("commit")
+        raise Refusal(f"{name} has no revision {revision}.", "Correct `revision`.", code="model_not_found")
+    if "RepositoryNotFoundError" in kinds:
+        fix = f"Check the name. If the model is private, {token}."
+        raise Refusal(f"The hub has no model {name}, and no node has a whole copy.", fix, code="model_not_found")
+    if "PermissionError" in kinds:
+        raise not_writable(head, head.hub)
+    said = Redactor([env.get("HF_TOKEN", "")])(result["said"])
+    fix = f"Check that {head.node} reaches the hub (or HF_ENDPOINT), and run it again; whole files are kept."
+    raise Refusal(f"Cannot fetch {name}: {said}", fix, code="download_failed", node=head.node)

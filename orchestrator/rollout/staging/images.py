@@ -1,0 +1,173 @@
+"""The same image on every node: pulled once, then copied."""
+
+import hashlib
+import re
+from collections.abc import Mapping
+from contextlib import closing
+
+from orchestrator.config.spec import Pins
+from orchestrator.errors import Refusal
+from orchestrator.findings import Finding
+from orchestrator.nodes.cluster import each, try_each
+from orchestrator.records.events import Event
+from orchestrator.rollout.context import Context
+from orchestrator.rollout.plan import Copy
+from orchestrator.rollout.staging.copying import copy
+from orchestrator.rollout.staging.survey import Image, Images, look_for_images
+from orchestrator.text import gib
+
+KEPT_IMAGES = 3
+_PULL_SECONDS = 6 * 3600
+
+
+def choose(held: Mapping[str, Images], known: Mapping[str, str]) -> tuple[str, Image] | None:
+    """The image to run and a node that has it: the known one, else what the name means, the head first."""
+    pinned = [(node, image) for node, at in held.items() for image in at.images if image.id in known.values()]
+    named = [(node, at.named) for node, at in held.items() if at.named]
+    return next(iter(pinned + named), None)
+
+
+def _own_id(at: Images, wanted: Image, known: str | None) -> str | None:
+    same = [image.id for image in at.images if image.content == wanted.content]
+    return known if known in same else next(iter(same), None)
+
+
+class ImageStaging:
+    def __init__(self, context: Context, held: dict[str, Images], known: Pins, *, exact: bool = False) -> None:
+        assert context.spec.recipe.container
+        self._context, self._held, self._known, self._exact = context, held, dict(known.images), exact
+        self._name = context.spec.recipe.container.image
+        self._nodes = [node.name for node in context.spec.nodes if node.name in held]
+        if len(self.ids) < len(self._nodes):
+            # A copy may be there under another name, or none.
+            self._look_again(list(held))
+
+    def _look_again(self, nodes: list[str]) -> None:
+        self._held |= each(nodes, lambda node: look_for_images(self._context, node, everything=True))
+
+    @property
+    def ids(self) -> dict[str, str]:
+        if not (chosen := choose(self._held, self._known)):
+            return {}
+        ids = {node: _own_id(self._held[node], chosen[1], self._known.get(node)) for node in self._nodes}
+        return {node: image for node, image in ids.items() if image}
+
+    def copies(self) -> list[Copy]:
+        chosen, ids = choose(self._held, self._known), self.ids
+        source, size = (chosen[0], chosen[1].size) if chosen else (self._nodes[0], None)
+        lacking = [node for node in self._nodes if node not in ids and not self._held[node].error]
+        return [
+            Copy(what="image", name=self._name, source="registry" if node == source else source, node=node, size=size)
+            for node in lacking
+        ]
+
+    def run(self, *, refresh: bool) -> list[Finding]:
+        for node in self._nodes:
+            if error := self._held[node].error:
+                fix = "Run `orchestrate doctor`." if "reference" not in error else "Correct `container.image`."
+                raise Refusal(
+                    f"{node}: Docker cannot look up {self._name}: {error}", fix, code="docker_error", node=node
+                )
+        findings = self._refresh() if refresh else self._compare_with_known()
+        if not choose(self._held, self._known):
+            self._pull(self._nodes[0])
+        chosen = choose(self._held, self._known)
+        assert chosen
+        source, image = chosen
+        lacking = [node for node in self._nodes if node not in self.ids]
+        findings += [self._replaced(node, source) for node in lacking if self._held[node].named]
+        for node in lacking:
+            self._check_space(node, image)
+        each(lacking, lambda node: self._copy(source, node, image))
+        if self._held[source].named == image and "@" not in self._name:
+            for node, own in self.ids.items():
+                named = self._held[node].named
+                if (node in lacking and not named) or (refresh and (not named or named.id != own)):
+                    self._context.cluster[node].run(["docker", "tag", own, self._name], deadline=60)
+        return findings
+
+    def _compare_with_known(self) -> list[Finding]:
+        if not self._known:
+            return []
+        chosen, named = choose(self._held, self._known), choose(self._held, {})
+        name = self._context.spec.name
+        if not chosen or chosen[1].id not in self._known.values():
+            message = f"The image that {name} ran as {self._name} is no longer on any node."
+            if self._exact:
+                fix = f"Run `orchestrate up {name}` to take the image that has this name now."
+                raise Refusal(message, fix, code="image_gone")
+            return [
+                Finding(code="image_gone", severity="warning", message=f"{message} The name's present one is used.")
+            ]
+        if self._exact or not named or named[1].content == chosen[1].content:
+            return []
+        message = f"{self._name} now names another image on {named[0]}; {name} keeps to the one that it had."
+        fix = f"To take the new one: orchestrate pull {name} --refresh"
+        return [Finding(code="image_moved", severity="warning", message=message, fix=fix, node=named[0])]
+
+    def _refresh(self) -> list[Finding]:
+        self._known = {}
+        chosen = choose(self._held, {})
+        # For an image built here, a registry could only have somebody else's of the same name.
+        if chosen and chosen[1].pulled:
+            try:
+                self._pull(chosen[0])
+            except Refusal as error:
+                message = f"{error.message} The one already there is used."
+                return [Finding(code=error.code, severity="warning", message=message, node=error.node)]
+        return []
+
+    def _pull(self, node: str) -> None:
+        shell, said = self._context.cluster[node], b""
+        self._context.emit(Event(kind="note", text=f"Pulling {self._name}", subject=node))
+        with closing(shell.follow(["docker", "pull", "--", self._name])) as channel:
+            shown = 0
+            for chunk in shell.output_of(channel, _PULL_SECONDS):
+                said += chunk
+                if (done := said.count(b": Pull complete")) > shown:
+                    shown, text = done, f"{self._name}: {done} of {said.count(b': Pulling fs layer')} layers"
+                    self._context.emit(Event(kind="note", text=text, subject=node))
+            status, _ = channel.finish()
+        if not status:
+            self._look_again(list(self._held))
+        if status or not self._held[node].named:
+            reason = said.decode(errors="replace").strip().rpartition("\n")[2]
+            fix = f"Check the name and `docker login` on {node}, or build or load the image on the head."
+            raise Refusal(f"{node} cannot pull {self._name}: {reason}", fix, code="image_unavailable", node=node)
+
+    def _replaced(self, node: str, source: str) -> Finding:
+        message = f"{self._name} was a different image on {node} than on {source}. Both run the one from {source}."
+        return Finding(code="images_differ", severity="warning", message=message, node=node)
+
+    def _check_space(self, node: str, image: Image) -> None:
+        at = self._held[node]
+        if at.free is not None and at.free < image.size:
+            message = f"{node}: {self._name} needs {gib(image.size)} in {at.store}, and {gib(at.free)} is free."
+            raise Refusal(message, "Make room; `docker system df` shows what takes it.", code="disk_full", node=node)
+
+    def _copy(self, source: str, node: str, image: Image) -> None:
+        copy(self._context, self._name, source, node, [{"image": image.id, "size": image.size}])
+        self._look_again([node])
+        if node not in self.ids:
+            message = f"{node}: Docker loaded {self._name} from {source}, but has no image with the same layers."
+            raise Refusal(message, f"Pull or build it on {node}.", code="copy_failed", node=node)
+
+
+def keep_repository(deployment: str) -> str:
+    """Docker takes fewer characters than a deployment's name may have."""
+    plain = "-".join(re.findall("[a-z0-9]+", deployment.lower()))[:100]
+    suffix = "" if plain == deployment else f"-{hashlib.sha256(deployment.encode()).hexdigest()[:8]}"
+    return f"orchestrate-keep/{plain}{suffix}"
+
+
+def protect_images(context: Context, pins: Pins) -> None:
+    """Tags a last good image on each node, and lets go of all but the deployment's last few. It raises nothing."""
+    repository = keep_repository(context.spec.name)
+
+    def keep(node: str) -> str:
+        arguments = {"image": pins.images[node], "repository": repository, "most": KEPT_IMAGES}
+        return str(context.cluster[node].call("images", deadline=120, action="keep", **arguments).get("error", ""))
+
+    for node, problem in try_each(pins.images, keep).items():
+        if problem:
+            context.emit(Event(kind="note", text=f"Could not tag the image for keeping: {problem}", subject=node))

@@ -1,0 +1,180 @@
+"""A whole copy of one model on every node: downloaded once, then copied."""
+
+from collections.abc import Mapping
+
+from orchestrator.config.spec import Pins, Weights
+from orchestrator.errors import Refusal
+from orchestrator.findings import Finding
+from orchestrator.nodes.cluster import each
+from orchestrator.nodes.scripts.weights import PARTIAL
+from orchestrator.rollout.context import Context
+from orchestrator.rollout.plan import Copy
+from orchestrator.rollout.staging import choice, hub
+from orchestrator.rollout.staging.copying import copy
+from orchestrator.rollout.staging.survey import Holding, Place, look_for_models
+from orchestrator.rollout.staging.wants import Want
+from orchestrator.text import MIB, gib
+
+# A disk that is filled to the brim stops Docker, and the model that is serving.
+_RESERVE = 256 * MIB
+_WRITE_REF = 'mkdir -p "${0%/*}" && printf %s "$1" >"$0.$$" && mv -f "$0.$$" "$0"'
+
+
+class ModelStaging:
+    def __init__(self, context: Context, want: Want, held: dict[str, Holding], known: Pins) -> None:
+        self._context, self._want, self._held = context, want, held
+        self._known = Pins() if want.extra else known
+        self._head = context.spec.inventory.head.name
+        self._nodes = [node.name for node in context.spec.nodes if node.name in held]
+        self._listing: hub.Listing | None = None
+        self.where = choice.choose(want, held, self._known)
+
+    def place(self, node: str) -> Place:
+        return Place("") if self.where is None else self._held[node].at(self.where)
+
+    @property
+    def revision(self) -> str | None:
+        return self.where if isinstance(self.where, str) and self._source else None
+
+    @property
+    def _source(self) -> str | None:
+        return next((node for node in self._held if self.place(node).whole), None)
+
+    def problems(self) -> list[Finding]:
+        return [] if self.where is None else list(choice.problems(self._want, self._held, self.where, self._nodes))
+
+    def weights(self, *, whole_only: bool) -> dict[str, Weights]:
+        nodes = [node for node in self._nodes if not whole_only or self.place(node).whole]
+        return {n: choice.weights_at(self._want, self._held[n], self.where) for n in nodes if self.where is not None}
+
+    def _targets(self) -> list[str]:
+        """Two nodes may be one machine, which needs one copy."""
+        source, facts = self._source or self._head, self._context.facts
+        lacking = [node for node in self._nodes if self.place(node).missing or not self.place(node).files]
+        machines = {(facts[n].boot_id, facts[n].hostname, facts[n].hub): n for n in (*reversed(lacking), source)}
+        return [node for node in lacking if node != source and node in machines.values()]
+
+    def copies(self) -> list[Copy]:
+        name, source = self._want.name, self._source
+        if source:
+            sizes = {node: self._bytes_needed(node, self._offer(source)) for node in self._targets()}
+            return [Copy(what="weights", name=name, source=source, node=n, size=size) for n, size in sizes.items()]
+        if not self._want.repo or self.problems():
+            return []
+        routes = [("hub", self._head), *((self._head, node) for node in self._targets())]
+        return [Copy(what="weights", name=name, source=source, node=node) for source, node in routes]
+
+    def prepare(self, *, refresh: bool, exact: bool) -> list[Finding]:
+        """Refuses now what would otherwise fail after the image and half the weights have been moved."""
+        want, findings = self._want, []
+        if exact and self._known.weights and not self._known.revision and want.repo and not self._is_known_folder():
+            message = f"The copy of {want.name} that {self._context.spec.name} ran is no longer on any node."
+            raise Refusal(message, f"Run `orchestrate up {self._context.spec.name}`.", code="weights_missing")
+        if refresh and want.repo and not isinstance(self.where, int):
+            self._ask_hub(want.revision)
+        elif not exact:
+            findings += self._moved()
+        if stopping := [found for found in self.problems() if found.code not in self._context.spec.recipe.waive]:
+            raise Refusal(stopping[0].message, stopping[0].fix, code=stopping[0].code, node=stopping[0].node)
+        if want.repo and not self._source and not self._listing and not self.problems():
+            self._ask_hub(self.where if isinstance(self.where, str) else want.revision)
+        if self._listing:
+            for node in dict.fromkeys((self._head, *self._targets())):
+                self._check_room(node, self._listing)
+        elif source := self._source:
+            for node in self._targets():
+                self._check_room(node, self._offer(source))
+        return findings
+
+    def _is_known_folder(self) -> bool:
+        return isinstance(self.where, int) and any(
+            self._known.weights.get(node) == weights for node, weights in self.weights(whole_only=False).items()
+        )
+
+    def _moved(self) -> list[Finding]:
+        latest = next((at.repo.ref for at in self._held.values() if at.repo and at.repo.ref), self.where)
+        if self.where != self._known.revision or self.where in (None, latest):
+            return []
+        name = self._context.spec.name
+        message = f"The cache has another revision of {self._want.name}; {name} keeps to {str(self.where)[:12]}."
+        fix = f"To take the newest: orchestrate pull {name} --refresh"
+        return [Finding(code="revision_moved", severity="warning", message=message, fix=fix)]
+
+    def _ask_hub(self, revision: str | None) -> None:
+        self._listing = hub.describe(self._context, self._want, revision)
+        self.where = self._listing.commit
+
+    def _offer(self, source: str) -> hub.Listing:
+        place = self.place(source)
+        names = place.shards if self._want.gguf is not None else place.files
+        if isinstance(self.where, str):
+            names = [*self._want.choose_files(place.files), *place.shards]
+        blobs = dict(place.blobs) if isinstance(self.where, str) else {}
+        return hub.Listing(str(self.where), {name: place.files[name] for name in names}, blobs)
+
+    def _bytes_needed(self, node: str, listing: hub.Listing) -> int:
+        place, repo = self.place(node), self._held[node].repo
+        blobs: Mapping[str, int] = repo.blobs if repo else {}
+        needed = -place.partial
+        for name in choice.to_copy(self._want, listing.files, place):
+            blob = listing.blobs.get(name) or ""
+            needed += listing.files[name] - blobs.get(blob, blobs.get(blob + PARTIAL, 0))
+        return max(needed, 0)
+
+    def _check_room(self, node: str, listing: hub.Listing) -> None:
+        place, repo = self.place(node), self._held[node].repo
+        if not choice.to_copy(self._want, listing.files, place):
+            return
+        room = repo if repo and isinstance(self.where, str) else place
+        if blocker := room.blocker or place.blocker:
+            raise hub.not_writable(self._context.facts[node], room.folder if room.folder in blocker else blocker)
+        if (needed := self._bytes_needed(node, listing)) + _RESERVE > room.free:
+            message = f"{node}: {self._want.name} needs {gib(needed)} more in {room.folder}; {gib(room.free)} is free."
+            raise Refusal(message, "Make room there.", code="disk_full", node=node)
+
+    def run(self) -> None:
+        want = self._want
+        listing = self._listing if self._source in (None, self._head) else None
+        if listing and (files := choice.to_copy(want, listing.files, self.place(self._head))):
+            hub.download(self._context, want, listing, files)
+            self._look_again()
+        if (source := self._source) and (targets := self._targets()):
+            each(targets, lambda node: self._copy(source, node))
+            self._look_again()
+        for node in self._nodes:
+            if (place := self.place(node)).missing and "weights_missing" not in self._context.spec.recipe.waive:
+                message = f"{node}: {place.folder} still lacks {', '.join(place.missing[:3])}."
+                raise Refusal(message, "Check that the repository is a whole model.", code="weights_missing", node=node)
+        self._write_refs()
+
+    def _look_again(self) -> None:
+        found = each(self._held, lambda node: look_for_models(self._context, node, [self._want], remember=True))
+        self._held |= {node: holdings[0] for node, holdings in found.items()}
+
+    def _copy(self, source: str, node: str) -> None:
+        offer, place, repo = self._offer(source), self.place(node), self._held[node].repo
+        items = []
+        for name in choice.to_copy(self._want, offer.files, place):
+            path = f"{place.folder}/{name}"
+            target, link = (
+                (f"{repo.folder}/blobs/{offer.blobs[name]}", path) if repo and name in offer.blobs else (path, None)
+            )
+            origin = f"{self.place(source).folder}/{name}"
+            items.append({"source": origin, "target": target, "link": link, "size": offer.files[name]})
+        if items:
+            copy(self._context, self._want.name, source, node, items)
+
+    def _write_refs(self) -> None:
+        """Other tools find a snapshot by its ref, and so does the engine for an extra model."""
+        commit, want = self.where, self._want
+        if not isinstance(commit, str) or choice.is_commit(want.revision):
+            return
+        fresh = self._listing is not None and commit != self._known.revision
+        for node, at in self._held.items():
+            if not at.repo or at.repo.ref == commit or not self.place(node).whole:
+                continue
+            if fresh or want.extra or not (at.repo.ref or at.repo.blocker):
+                ref = f"{at.repo.folder}/refs/{want.revision or 'main'}"
+                done = self._context.cluster[node].run(["sh", "-c", _WRITE_REF, ref, commit], deadline=30)
+                if done.status and want.extra:
+                    raise hub.not_writable(self._context.facts[node], at.repo.folder)

@@ -1,0 +1,156 @@
+"""What each node holds of a recipe's image and models, in one round trip."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from orchestrator.config.spec import Pins
+from orchestrator.nodes.cluster import Cluster, each
+from orchestrator.rollout.context import Context
+from orchestrator.rollout.staging.wants import Want, wants_of
+
+
+@dataclass(frozen=True)
+class Image:
+    id: str
+    content: str
+    """Equal for equal layers and run configuration, whatever the ID."""
+    architecture: str = ""
+    size: int = 0
+    user: str = ""
+    pulled: bool = False
+    env: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Images:
+    named: Image | None = None
+    """What the recipe's name means on this node."""
+    images: tuple[Image, ...] = ()
+    store: str = ""
+    free: int | None = None
+    error: str = ""
+
+
+@dataclass(frozen=True)
+class Place:
+    """A folder that holds a model, or would."""
+
+    folder: str
+    free: int = 0
+    blocker: str = ""
+    """The folder that keeps this user from writing here."""
+    files: Mapping[str, int] = field(default_factory=dict)
+    shards: list[str] = field(default_factory=list)
+    missing: list[str] = field(default_factory=lambda: ["the weights"])
+    damaged: Mapping[str, str] = field(default_factory=dict)
+    config: Mapping[str, Any] = field(default_factory=dict)
+    blobs: Mapping[str, str] = field(default_factory=dict)
+    """The cache's name for each file."""
+    linked: list[str] = field(default_factory=list)
+    """Folders elsewhere that its links lead through."""
+    partial: int = 0
+    commit: str = ""
+
+    @property
+    def whole(self) -> bool:
+        return bool(self.files) and not self.missing and not self.damaged
+
+    @property
+    def size(self) -> int:
+        return sum(self.files.get(name, 0) for name in self.shards)
+
+
+@dataclass(frozen=True)
+class Repo:
+    """A model's folder in the Hugging Face cache."""
+
+    folder: str
+    free: int
+    blocker: str
+    ref: str
+    """The commit that the wanted revision meant when this node last heard."""
+    snapshots: Mapping[str, Place]
+    """The newest first."""
+    blobs: Mapping[str, int]
+
+
+@dataclass(frozen=True)
+class Holding:
+    folders: tuple[Place, ...]
+    repo: Repo | None
+
+    def at(self, where: int | str) -> Place:
+        """A position in `folders`, or a commit."""
+        if isinstance(where, int):
+            return self.folders[where]
+        assert self.repo
+        return self.repo.snapshots.get(where) or Place(f"{self.repo.folder}/snapshots/{where}")
+
+
+@dataclass
+class Survey:
+    """Of the recipe's nodes and the head, which may be a source without being one of them."""
+
+    images: dict[str, Images]
+    models: dict[Want, dict[str, Holding]]
+
+
+_latest: WeakKeyDictionary[Cluster, Survey] = WeakKeyDictionary()
+
+
+def surveyed_nodes(context: Context) -> list[str]:
+    names = (context.spec.inventory.head.name, *(node.name for node in context.spec.nodes))
+    return [name for name in dict.fromkeys(names) if name in context.facts]
+
+
+def take_survey(context: Context, known: Pins, *, remember: bool) -> Survey:
+    wants, nodes = wants_of(context.spec), surveyed_nodes(context)
+    asks = [(node, "models") for node in nodes] + [(node, "images") for node in nodes if context.spec.recipe.container]
+
+    def ask(question: tuple[str, str]) -> Any:
+        node, subject = question
+        if subject == "images":
+            return look_for_images(context, node, known.images.get(node))
+        return look_for_models(context, node, wants, remember=remember)
+
+    answers = each(asks, ask)
+    survey = _latest[context.cluster] = Survey(
+        {node: answer for (node, subject), answer in answers.items() if subject == "images"},
+        {want: {node: answers[node, "models"][index] for node in nodes} for index, want in enumerate(wants)},
+    )
+    return survey
+
+
+def latest_survey(context: Context) -> Survey:
+    """What staging last saw through these connections, so that pre-flight need not ask again."""
+    survey, pins = _latest.get(context.cluster), context.spec.pins
+    if survey and list(survey.models) == wants_of(context.spec):
+        seen = {(node, image.id) for node, held in survey.images.items() for image in held.images}
+        if seen >= set(pins.images.items()):
+            return survey
+    return take_survey(context, pins, remember=False)
+
+
+def look_for_images(context: Context, node: str, known: str | None = None, *, everything: bool = False) -> Images:
+    assert context.spec.recipe.container
+    name = context.spec.recipe.container.image
+    raw = context.cluster[node].call(
+        "images", deadline=120, action="look", name=name, known=known, everything=everything
+    )
+    named, images = raw.pop("named", None), raw.pop("images", ())
+    return Images(named and Image(**named), tuple(Image(**image) for image in images), **raw)
+
+
+def look_for_models(context: Context, node: str, wants: list[Want], *, remember: bool) -> list[Holding]:
+    facts = context.facts[node]
+    models = [want.request(facts) for want in wants]
+    found = context.cluster[node].call(
+        "weights", deadline=300, models=models, memo=f"{facts.state}/checks", remember=remember
+    )
+    return [Holding(tuple(Place(**place) for place in raw["folders"]), _repo(raw.get("repo"))) for raw in found]
+
+
+def _repo(raw: Any) -> Repo | None:
+    return raw and Repo(**raw | {"snapshots": {commit: Place(**place) for commit, place in raw["snapshots"].items()}})
