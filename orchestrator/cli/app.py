@@ -8,6 +8,7 @@ from orchestrator import __version__
 from orchestrator.cli.probe import probe
 from orchestrator.cli import files
 from orchestrator.cli.explain import explain
+from orchestrator.cli.init import init
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -42,3 +43,4 @@ app.command("import")(files.import_recipe)
 app.command()(files.schema)
 app.command()(explain)
 app.command()(probe)
+app.command()(init)

@@ -4,6 +4,7 @@ Paramiko's own readers miss `Include`, misjudge `Match` and choke on `@cert-auth
 """
 
 import os
+import re
 import shlex
 import subprocess
 from dataclasses import dataclass
@@ -29,6 +30,7 @@ class SshSettings:
     proxy: tuple[str, ...] = ()
     """A command whose stdin and stdout lead to the host."""
     connect_timeout: float = 10
+    config_flags: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,8 @@ class KnownKeys:
 
     trusted: frozenset[tuple[str, str]]
     revoked: frozenset[tuple[str, str]]
+    has_authority: bool = False
+    """Whether an `@cert-authority` line covers the host."""
 
 
 def resolve(destination: Destination, config: Path | None = None) -> SshSettings:
@@ -90,6 +94,7 @@ def parse_settings(alias: str, dump: str, config_flags: list[str]) -> SshSetting
         agent=agents[agent] if agent in agents else str(path(agent)),
         proxy=proxy,
         connect_timeout=float(option.get("connecttimeout", 0)) or 10,
+        config_flags=tuple(config_flags),
     )
 
 
@@ -105,15 +110,26 @@ def _split_paths(text: str) -> list[str]:
 
 
 def known_keys(settings: SshSettings) -> KnownKeys:
-    trusted, revoked = set(), set()
+    trusted, revoked, has_authority = set(), set(), False
     for file in filter(Path.is_file, settings.known_hosts):
         for line in _ask(["ssh-keygen", "-F", settings.key_name, "-f", str(file)]).stdout.splitlines():
             match line.split():
                 case ["@revoked", _, kind, key, *_]:
                     revoked.add((kind, key))
+                case ["@cert-authority", *_]:
+                    has_authority = True
                 case [host, kind, key, *_] if not host.startswith(("#", "@")):
                     trusted.add((kind, key))
-    return KnownKeys(frozenset(trusted), frozenset(revoked))
+    return KnownKeys(frozenset(trusted), frozenset(revoked), has_authority)
+
+
+def certified_keys(settings: SshSettings) -> frozenset[tuple[str, str]]:
+    """Paramiko cannot check a host's certificate, so OpenSSH logs in, which does, and fetches the host's keys."""
+    options = ["BatchMode=yes", "StrictHostKeyChecking=yes", "RemoteCommand=none", "ClearAllForwardings=yes"]
+    options.append(f"ConnectTimeout={settings.connect_timeout:.0f}")
+    login = ["ssh", *settings.config_flags, *(f"-o{one}" for one in options), f"-p{settings.port}", "-l", settings.user]
+    listed = _ask([*login, "--", settings.alias, "cat /etc/ssh/ssh_host_*_key.pub"]).stdout
+    return frozenset(re.findall(r"((?:ssh|ecdsa)-\S+) (AAAA\S+)", listed))
 
 
 def login_command(settings: SshSettings) -> str:

@@ -11,6 +11,7 @@ import subprocess
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
 import fabric
@@ -19,7 +20,7 @@ from paramiko.agent import AgentSSH
 from paramiko.auth_strategy import AuthFailure, AuthSource, AuthStrategy, InMemoryPrivateKey, NoneAuth
 
 from orchestrator.errors import Refusal
-from orchestrator.nodes.openssh import KnownKeys, SshSettings, known_keys, login_command
+from orchestrator.nodes.openssh import KnownKeys, SshSettings, certified_keys, known_keys, login_command
 from orchestrator.nodes.shell import Channel, NoAnswer, Shell
 
 logging.getLogger("paramiko").addHandler(logging.NullHandler())
@@ -100,6 +101,8 @@ class SshShell(Shell):
 
     def _connect(self) -> paramiko.Transport:
         settings, keys = self.settings, known_keys(self.settings)
+        if keys.has_authority and not keys.trusted:
+            keys = replace(keys, trusted=certified_keys(settings))
         try:
             link = _proxied(settings.proxy) if settings.proxy else _direct(settings)
         except OSError as error:

@@ -13,7 +13,7 @@ from orchestrator.config.inventory import Destination, Inventory, Node
 from orchestrator.errors import OrchestrateError
 from orchestrator.model import Value
 from orchestrator.nodes.cluster import each, route_file
-from orchestrator.nodes.facts import Facts
+from orchestrator.nodes.facts import Facts, Interface
 from orchestrator.nodes.gather import gather
 from orchestrator.nodes.local import LocalShell
 from orchestrator.nodes.openssh import resolve
@@ -21,7 +21,6 @@ from orchestrator.remote.server import state_dir
 
 CONNECT_SECONDS = 3
 KEY_FILE = "ssh/id_ed25519"
-_VIRTUAL = ("lo", "docker", "br-", "veth", "virbr", "cni")
 
 
 class Worker(Value):
@@ -37,9 +36,14 @@ class Worker(Value):
     fast_addresses: tuple[str, ...]
 
 
+def is_virtual(interface: Interface) -> bool:
+    """Every node may have the same address on one of these."""
+    return interface.name.startswith(("lo", "docker", "br-", "veth", "virbr", "cni"))
+
+
 def addresses_of(facts: Facts, *, fast: bool) -> tuple[str, ...]:
     rdma = {device.netdev for device in facts.rdma}
-    real = [one for one in facts.interfaces or () if one.up and not one.name.startswith(_VIRTUAL)]
+    real = [one for one in facts.interfaces or () if one.up and not is_virtual(one)]
     addresses = (address for one in real if (one.name in rdma) == fast for address in one.addresses)
     return tuple(address for address in addresses if not address.startswith("fe80:"))
 

@@ -90,12 +90,13 @@ def choose(wanted: Sequence[Requirement], target: Target, folder: Path, fetch: F
         if any(not limits[name].contains(_version(path), prereleases=True) for name, path in chosen.items()):
             chosen, followed, level = {}, set(), list(wanted)
             continue
-        fetch(new := {name: limits[name] for name, _ in named if name not in chosen})
-        for name, limit in new.items():
-            if not (wheel := _best(name, limit, target, folder)):
+        new: dict[str, SpecifierSet] = {name: limits[name] for name, _ in named if name not in chosen}
+        fetch(new)
+        for project, limit in new.items():
+            if not (wheel := _best(project, limit, target, folder)):
                 fix = "Add it there with `pip download`, or unset ORCHESTRATE_WHEELS to have it fetched."
-                raise Refusal(f"{folder} has no wheel of {name}{limit} for {target}.", fix, code="missing_wheel")
-            chosen[name] = wheel
+                raise Refusal(f"{folder} has no wheel of {project}{limit} for {target}.", fix, code="missing_wheel")
+            chosen[project] = wheel
         level = []
         for name, one in named:
             if (key := (name, frozenset(one.extras))) not in followed:
@@ -144,7 +145,7 @@ class _Downloader:
     def __call__(self, limits: Mapping[str, SpecifierSet]) -> None:
         """The versions that run on this machine where the head can have them, else any that fit."""
         ours = {name: version for name, limit in limits.items() if (version := _installed(name)) and version in limit}
-        exact = limits | {name: SpecifierSet(f"=={version}") for name, version in ours.items()}  # type: ignore[operator]
+        exact = dict(limits) | {name: SpecifierSet(f"=={version}") for name, version in ours.items()}
         if self._download(exact) and (complaint := self._download(limits)):
             message = f"The libraries for the head ({self._target}) could not be fetched: {complaint}"
             fix = "Check that `pip download` works here, or set ORCHESTRATE_WHEELS to a folder of wheels."

@@ -1,0 +1,207 @@
+"""`init`: looks at the hosts, asks what it cannot see, and writes an inventory."""
+
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from orchestrator.cli.shared import Json, failing_cleanly, note, print_json, say
+from orchestrator.errors import Exit, OrchestrateError, Refusal
+from orchestrator.text import printable
+
+if TYPE_CHECKING:
+    from orchestrator.findings import Finding
+    from orchestrator.nodes.shell import Shell
+    from orchestrator.remote.setup.hosts import Host
+    from orchestrator.remote.setup.services import Service
+
+_KEY_NAME = "SPARK_API_KEY"
+_LOOPBACK = "127.0.0.1"
+
+
+def init(
+    hosts: Annotated[list[str], typer.Argument(metavar="HOST...", help="As [user@]host[:port], the head first.")],
+    output: Annotated[
+        str, typer.Option("-o", "--output", metavar="NAME|PATH", help="A name goes in your config folder.")
+    ] = "sparks",
+    listen: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="0.0.0.0 lets other machines reach the server.")
+    ] = None,
+    api_key: Annotated[
+        bool | None, typer.Option(help="Require a key; by default only if other machines can reach the server.")
+    ] = None,
+    models: Annotated[str | None, typer.Option(metavar="FOLDER", help="Where the nodes keep models.")] = None,
+    keep: Annotated[list[str] | None, typer.Option(metavar="NAME", help="A service found, never to stop.")] = None,
+    evict: Annotated[list[str] | None, typer.Option(metavar="NAME", help="A service found, to stop unasked.")] = None,
+    sudo_rule: Annotated[bool | None, typer.Option(help="Install the narrow sudoers rule on every node.")] = None,
+    force: Annotated[bool, typer.Option("--force", help="Replace an inventory that exists.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Look at the hosts and write an inventory. In a terminal, it asks what no flag answers.
+
+    Example: orchestrate init spark-a.local spark-b.local
+    """
+    with failing_cleanly(as_json):
+        from orchestrator.remote.setup import draft
+        from orchestrator.remote.setup.hosts import models_folder, visiting
+        from orchestrator.remote.setup.services import services_on
+        from orchestrator.remote.setup.wiring import wiring_of
+
+        path = _target(output, force)
+        _check_flags(listen, models)
+        asking = sys.stdin.isatty() and not as_json
+        with visiting(hosts) as visits:
+            found = [host for host, _ in visits]
+            wiring, services = wiring_of(found), services_on(host.facts for host in found)
+            note(f"{draft.TOPOLOGIES[wiring.topology]}: {', '.join(host.name for host in found)}.")
+            kept, evicted = _sort_services(services, keep or [], evict or [], asking)
+            if listen is None:
+                listen = "0.0.0.0" if asking and _confirm("Should other machines reach the server?") else _LOOPBACK
+            if api_key is None:
+                api_key = _is_exposed(listen)
+                api_key = _confirm("Require an API key?", api_key) if asking else api_key
+            key_name = _KEY_NAME if api_key else None
+            choices = draft.Choices(listen, models or models_folder(found), key_name, kept, evicted)
+            inventory = draft.save(path, draft.render(found, wiring, services, choices))
+            note(f"Wrote {path}.")
+            if api_key:
+                _provide_key()
+            findings = [*wiring.findings, *_allow_root_commands(visits, evicted, sudo_rule, asking)]
+        failed = any(finding.severity == "error" for finding in findings)
+        if as_json:
+            print_json(
+                {
+                    "format": 1,
+                    "verdict": "failed" if failed else "done",
+                    "path": str(path),
+                    "inventory": inventory.model_dump(mode="json", exclude_unset=True),
+                    "topology": wiring.topology,
+                    "services": [{"name": one.name, "kind": one.kind, "nodes": one.nodes} for one in services],
+                    "netplan": wiring.netplans,
+                    "findings": [finding.model_dump() for finding in findings],
+                }
+            )
+        else:
+            for name, text in wiring.netplans.items():
+                say(f"# netplan for {name}\n{text}")
+            for finding in findings:
+                say(f"{finding.severity}: {finding.message}\n  fix: {finding.fix}")
+            say(f"Next: orchestrate doctor{_inventory_flag(path)}")
+        raise typer.Exit(Exit.FAILED if failed else Exit.DONE)
+
+
+def _target(output: str, force: bool) -> Path:
+    from orchestrator.config.lookup import SUFFIXES, config_dir, home_expanded
+
+    is_path = "/" in output or output.lower().endswith(SUFFIXES)
+    path = home_expanded(output).absolute() if is_path else config_dir() / "inventories" / f"{output}.yaml"
+    if path.is_dir() or not output:
+        raise Refusal(f"{output!r} is not a file's name.", "Give -o a name, or the path of a file.", code="bad_file")
+    if path.exists() and not force:
+        raise Refusal(f"{path} exists.", "Replace it with --force, or name another with -o.", code="file_exists")
+    return path
+
+
+def _check_flags(listen: str | None, models: str | None) -> None:
+    from orchestrator.config.inventory import Inventory, Node
+    from orchestrator.config.rules import inventory_problems
+
+    listen = _LOOPBACK if listen is None else listen
+    for problem in inventory_problems(Inventory(version=1, nodes=(Node(name="head"),), listen=listen, models=models)):
+        raise Refusal(f"--{problem.path[0]}: {problem.message}", problem.fix, code="bad_usage")
+
+
+def _is_exposed(listen: str) -> bool:
+    from ipaddress import ip_address
+
+    return not ip_address(listen).is_loopback
+
+
+def _confirm(question: str, default: bool = True) -> bool:
+    try:
+        return typer.confirm(printable(question), default, err=True)
+    except typer.Abort:
+        raise KeyboardInterrupt from None
+
+
+def ask_sudo_password() -> str:
+    from getpass import getpass
+
+    try:
+        return getpass("sudo password on the nodes: ")
+    except EOFError:
+        raise KeyboardInterrupt from None
+
+
+def _sort_services(
+    services: "Sequence[Service]", keep: Sequence[str], evict: Sequence[str], asking: bool
+) -> "tuple[list[Service], list[Service]]":
+    """Those to keep and those to evict. One that nobody speaks for is left to the rules of `up`."""
+    from orchestrator.remote.setup.services import matching
+
+    kept = matching(services, keep)
+    evicted = [service for service in matching(services, evict) if service not in kept]
+    for service in services:
+        note(f"Found {service}.")
+        if asking and service not in kept + evicted:
+            if _confirm("  Keep it running beside your models?", default=False):
+                kept.append(service)
+            elif service.is_managed_server:
+                evicted.append(service)
+    return kept, evicted
+
+
+def _provide_key() -> None:
+    import secrets
+
+    from orchestrator.config.secrets import read_secrets, save_secret
+
+    if read_secrets([_KEY_NAME]):
+        note(f"The API key is the {_KEY_NAME} that you already have.")
+    else:
+        note(f"Made an API key, in {save_secret(_KEY_NAME, f'sk-{secrets.token_urlsafe(32)}')}.")
+
+
+def _allow_root_commands(
+    visits: "Sequence[tuple[Host, Shell]]", evicted: "Sequence[Service]", wanted: bool | None, asking: bool
+) -> "list[Finding]":
+    from orchestrator.findings import Finding
+    from orchestrator.nodes import sudo
+    from orchestrator.remote.root import run_as_root
+    from orchestrator.remote.setup.services import root_commands
+
+    needs = [(host.facts, shell, root_commands(host.facts, evicted)) for host, shell in visits if host.facts.uid]
+    if not wanted:
+        needs = [need for need in needs if not all(sudo.allowed(need[0], argv) for argv in need[2])]
+    if needs and (wanted or (asking and wanted is None)):
+        note(f"To free memory unattended, {sudo.RULE_FILE} would hold:")
+        for facts, _, commands in needs:
+            note(f"  on {facts.node}: {sudo.rule(facts.user, commands)}")
+        wanted = wanted or _confirm("Install it?")
+    findings = []
+    for facts, shell, commands in needs:
+        fix = sudo.how_to_allow(facts, commands)
+        if not wanted:
+            message = f"On {facts.node}, freeing memory before a launch needs sudo's password."
+            findings.append(
+                Finding(code="sudo_rule_missing", severity="info", message=message, fix=fix, node=facts.node)
+            )
+            continue
+        try:
+            rule = {sudo.RULE_FILE: (0o440, sudo.rule(facts.user, commands))}
+            run_as_root(shell, rule, (), (), ask_sudo_password if sys.stdin.isatty() else None)
+            note(f"Installed {sudo.RULE_FILE} on {facts.node}.")
+        except OrchestrateError as error:
+            findings.append(Finding.from_error(error).model_copy(update={"fix": fix}))
+    return findings
+
+
+def _inventory_flag(path: Path) -> str:
+    import shlex
+
+    from orchestrator.config.load import own_inventories
+
+    is_lone = [one.resolve() for one in own_inventories().values()] == [path.resolve()]
+    return "" if is_lone else f" -i {shlex.quote(str(path))}"

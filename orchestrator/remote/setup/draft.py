@@ -1,0 +1,98 @@
+"""The commented inventory that `init` writes."""
+
+import json
+import os
+import re
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from orchestrator.config.inventory import Inventory, Keep
+from orchestrator.config.load import read_inventory
+from orchestrator.remote.setup.hosts import Host
+from orchestrator.remote.setup.services import Service, listing
+from orchestrator.remote.setup.wiring import NETPLAN_FILE, Wiring
+from orchestrator.text import printable
+
+TOPOLOGIES = {
+    "single": "One node",
+    "direct": "Two nodes joined by an RDMA link",
+    "switch": "Nodes on one RDMA switch",
+    "mesh": "A mesh of RDMA links: ranks meet on the ordinary network, then use every RDMA device",
+    "ethernet": "Nodes with no RDMA link between them",
+}
+_NOT_TEXT = {"null", "true", "false", "yes", "no", "on", "off", "y", "n"}
+
+
+@dataclass(frozen=True)
+class Choices:
+    listen: str = "127.0.0.1"
+    models: str | None = None
+    api_key: str | None = None
+    keep: Sequence[Service] = ()
+    evict: Sequence[Service] = ()
+
+
+def render(hosts: Sequence[Host], wiring: Wiring, services: Sequence[Service], choices: Choices) -> str:
+    lines = [_comment(f"{TOPOLOGIES[wiring.topology]}. Written by `orchestrate init`; edit it freely."), "version: 1"]
+    if len({host.facts.user for host in hosts}) == 1:
+        lines.append(f"user: {_scalar(hosts[0].facts.user)}")
+    lines += ["", "# The first node is the head, which runs every rollout."]
+    if wiring.netplans:
+        lines.append(f"# The link works only once each node has the {NETPLAN_FILE} that `init` printed.")
+    lines += ["nodes:", *(line for host in hosts for line in _node(host, wiring))]
+    lines += ["", "# A folder of models on the nodes. The Hugging Face cache is searched too."]
+    for host in hosts:
+        lines += [_comment(f"  {host.name} has {n} in {folder}") for folder, n in host.model_counts.items() if n]
+    lines.append(f"models: {_scalar(choices.models)}" if choices.models else "# models: /srv/models")
+    lines += ["", "# Who can reach the server: 127.0.0.1 is the head alone, and 0.0.0.0 every network that it is on."]
+    lines.append(f"listen: {_scalar(choices.listen)}")
+    lines += ["", "# The name of the secret that clients must present, never its value."]
+    lines.append(f"api_key: {choices.api_key}" if choices.api_key else "# api_key: SPARK_API_KEY")
+    if services:
+        lines += ["", "# Found running:", *(_comment(f"  {service}") for service in services)]
+    lines += ["", "# Stopped without asking before every launch; never removed or disabled. `*` and `?` match."]
+    lines += _section("evict", listing(choices.evict))
+    lines += ["", "# Never stopped. A model server under neither key is stopped only when it is in the way."]
+    lines += _section("keep", listing(choices.keep))
+    return "\n".join(lines) + "\n"
+
+
+def _node(host: Host, wiring: Wiring) -> Iterator[str]:
+    facts = host.facts
+    about = ", ".join(filter(None, [*dict.fromkeys(gpu.name for gpu in facts.gpus or ()), facts.arch]))
+    yield f"  - name: {_scalar(host.name)}  {_comment(about)}"
+    yield f"    ssh: {_scalar(host.ssh)}"
+    if end := wiring.ends.get(host.name):
+        yield f"    interconnect: {end.address.ip}  {_comment(end.interface.name)}"
+    elif wiring.topology != "single":
+        yield "    # interconnect: give its address on a network that all the nodes share"
+
+
+def _section(key: str, names: Keep) -> list[str]:
+    entries = [f"  {kind}: [{', '.join(map(_scalar, listed))}]" for kind, listed in names if listed]
+    return [f"{key}:", *entries] if entries else [f"# {key}: {{containers: [], units: [], processes: []}}"]
+
+
+def _scalar(text: str) -> str:
+    plain = re.fullmatch(r"([A-Za-z/]|~/)[\w./@-]*|\d+(\.\d+){3}", text, re.ASCII) and text.lower() not in _NOT_TEXT
+    # Unlike JSON, YAML has no surrogate pairs, so a character beyond the basic plane is written as it is.
+    return text if plain else '"' + "".join(c if ord(c) > 0xFFFF else json.dumps(c)[1:-1] for c in text) + '"'
+
+
+def _comment(text: str) -> str:
+    return "# " + "".join(character if character.isprintable() else " " for character in printable(text))
+
+
+def save(path: Path, text: str) -> Inventory:
+    """The file appears whole, and only if it loads."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".") as scratch:
+        with (draft := Path(scratch, path.name)).open("w", encoding="utf-8") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        inventory = read_inventory(draft)
+        draft.replace(path)
+    return inventory
