@@ -25,10 +25,7 @@ def describe(raw: dict[str, Any]) -> dict[str, Any]:
         "content": hashlib.sha256(content.encode()).hexdigest(),
         "architecture": raw.get("Architecture") or "",
         "size": raw.get("Size") or 0,
-        "user": config.get("User") or "",
         "pulled": bool(raw.get("RepoDigests")),
-        # Only what steers the network: an image's other variables may hold secrets.
-        "env": dict(e.split("=", 1) for e in config.get("Env") or () if e.startswith(("NCCL_IB_GID_INDEX=",))),
     }
 
 

@@ -120,6 +120,13 @@ def gguf_size(data: mmap.mmap) -> int:
     return -(-position // alignment) * alignment + end if tensors else position
 
 
+def gguf_architecture(path: Path) -> str:
+    with suppress(OSError), path.open("rb") as file:
+        if key := re.search(rb"general\.architecture\x08\0{3}(.)\0{7}(.{64})", file.read(1 << 16), re.DOTALL):
+            return key[2][: key[1][0]].decode(errors="replace")
+    return ""
+
+
 def damage(path: Path) -> str:
     measure = {".safetensors": safetensors_size, ".gguf": gguf_size}.get(path.suffix)
     try:
@@ -205,6 +212,8 @@ def judge(folder: Path, names: list[str], want: dict[str, Any]) -> dict[str, Any
         config = read_json(folder / "config.json")
         if config is None:
             damaged["config.json"] = "is not valid JSON"
+    elif want["gguf"] is not None and shards and shards[0] in names:
+        config = {"general.architecture": gguf_architecture(folder / shards[0])}
     damaged.update({name: damage(folder / name) for name in shards if name in names})
     links = {name: link_targets(folder / name) for name in names}
     return {

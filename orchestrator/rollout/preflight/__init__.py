@@ -1,25 +1,115 @@
-"""Finds, while the old model still serves, what would make a launch fail."""
+"""Finds, while the old model still serves, what would make a launch fail.
 
-from collections.abc import Mapping
+An error is a certainty. An estimate is a warning, and so is a check that could not run (`check_unknown`).
+"""
 
+from collections.abc import Iterator, Mapping, Sequence
+
+from orchestrator.config.inventory import Node
+from orchestrator.errors import OrchestrateError
 from orchestrator.findings import Finding
+from orchestrator.nodes.cluster import each
 from orchestrator.rollout.context import Context
-from orchestrator.rollout.plan import Plan
+from orchestrator.rollout.plan import Plan, Rank
+from orchestrator.rollout.preflight import host, model, network
+from orchestrator.rollout.preflight.engine import ask_engines
+from orchestrator.rollout.preflight.found import error, unknown
 from orchestrator.rollout.staging.models import ModelStaging
-from orchestrator.rollout.staging.survey import latest_survey
+from orchestrator.rollout.staging.survey import Place, Survey, latest_survey
+
+__all__ = ["check_launch", "check_nodes"]
+
+_DOCKER_ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
 
 
 def check_nodes(context: Context, plan: Plan) -> list[Finding]:
-    """What needs neither image nor weights."""
-    nodes = dict.fromkeys(rank.node for rank in plan.ranks if rank.runtime == "docker")
+    """What needs neither image nor weights, in one round trip."""
+    ranks: dict[str, list[Rank]] = {}
+    for rank in plan.ranks:
+        if rank.node in context.facts:
+            ranks.setdefault(rank.node, []).append(rank)
+    nodes = {node.name: node for node in context.spec.nodes if node.name in ranks}
+    linked = [node for node in nodes.values() if len(nodes) > 1 and node.interconnect]
+    ends = {node.name: list(network.own_end(node, context.facts[node.name])) for node in linked}
+    # A link that is known to be down needs no knocking, which would only wait and then say so again.
+    live = [node for node in linked if all(found.severity != "error" for found in ends[node.name])]
+    found = each(nodes, lambda name: list(_check_node(context, nodes[name], ranks[name], live)))
     return [
-        Finding(code="docker_missing", severity="error", message=f"{node}: Docker is not installed.", node=node)
-        for node in nodes
-        if not context.facts[node].has_docker
+        *(finding for name in nodes for finding in (*ends.get(name, ()), *found[name])),
+        *network.mtu([(node, context.facts[node.name], ranks[node.name][0]) for node in live]),
     ]
+
+
+def _check_node(context: Context, node: Node, ranks: Sequence[Rank], live: Sequence[Node]) -> Iterator[Finding]:
+    spec, facts = context.spec, context.facts[node.name]
+    if spec.recipe.container:
+        yield from host.docker(facts)
+    if any(rank.gpus for rank in ranks):
+        yield from host.driver(facts)
+    if node == spec.nodes[0]:
+        yield from network.listen(facts, spec.inventory.listen)
+    yield from host.earlyoom(facts, ranks)
+    peers = [peer for peer in live if peer != node and node in live]
+    targets = [target for peer in peers for target in network.knocks(peer, context.facts[peer.name])]
+    asked = {"targets": targets, "folders": host.written_folders(ranks), "gid_index": network.gid_index(ranks[-1])}
+    try:
+        seen = context.cluster[node.name].call("conditions", deadline=30, **asked)
+    except OrchestrateError as failure:
+        yield unknown(node.name, "the link and the disk", failure.message)
+        return
+    yield from host.folders(facts, ranks, seen["folders"])
+    yield from host.logout(spec, facts, seen["removes_ipc"])
+    for index, peer in enumerate(peers):
+        yield from network.reach(node, peer, seen["answered"][2 * index : 2 * index + 2])
+    spans_nodes = bool(peers) and not spec.recipe.prefill and not (node.interconnect or "").startswith("127.")
+    if spans_nodes:
+        yield from network.rdma(facts, ranks[0], seen["memlock"])
+    yield from network.variables(facts, ranks[-1], spec.recipe.env, seen["empty_gids"], spans_nodes=spans_nodes)
 
 
 def check_launch(context: Context, plan: Plan, *, staying: Mapping[str, int]) -> list[Finding]:
     """What needs the image or the weights, as far as `context.spec.pins` has them."""
-    models = latest_survey(context).models.items()
-    return [found for want, held in models for found in ModelStaging(context, want, held, context.spec.pins).problems()]
+    pins = context.spec.pins
+    try:
+        survey = latest_survey(context)
+    except OrchestrateError as failure:
+        return [unknown(failure.node, "the image and the weights", failure.message)]
+    models = [ModelStaging(context, want, held, pins) for want, held in survey.models.items()]
+    findings = [finding for staged in models for finding in staged.obstacles()]
+    whole = {
+        node: models[0].place(node) for node in survey.models[next(iter(survey.models))] if models[0].place(node).whole
+    }
+    if whole:
+        findings += _check_model(context, plan, staying, next(iter(whole.values())))
+    foreign = list(_check_architecture(context, survey))
+    ranks = [rank for rank in plan.ranks if rank.node in context.facts and all(rank.node != f.node for f in foreign)]
+    ready = [rank for rank in ranks if rank.runtime == "process" or rank.node in pins.images]
+    if ranks and ranks[0] not in ready:
+        findings.append(unknown(ranks[0].node, "the flags and the architecture", "the image is not there yet"))
+    elif ranks and ranks[0].node not in pins.weights and not findings:
+        findings.append(unknown(ranks[0].node, "the model", "the weights are not there yet"))
+    places = {node: place for node, place in whole.items() if node in pins.weights}
+    return [*findings, *foreign, *ask_engines(context, ready, places)]
+
+
+def _check_architecture(context: Context, survey: Survey) -> Iterator[Finding]:
+    for node, image_id in context.spec.pins.images.items():
+        wanted = _DOCKER_ARCHITECTURES.get(context.facts[node].arch) if node in survey.images else None
+        for image in survey.images[node].images if wanted else ():
+            if image.id == image_id and image.architecture not in ("", wanted):
+                message = f"the image is built for {image.architecture}, and this machine is {wanted}."
+                yield error("image_architecture", node, message, f"Use an image built for linux/{wanted}.")
+
+
+def _check_model(context: Context, plan: Plan, staying: Mapping[str, int], place: Place) -> list[Finding]:
+    spec, recipe = context.spec, context.spec.recipe
+    servers = [(recipe.args, list(plan.ranks))]
+    if recipe.prefill and recipe.decode:
+        groups = {"prefill": recipe.prefill, "decode": recipe.decode}
+        servers = [(recipe.args | groups[rank.role].args, [rank]) for rank in plan.ranks if rank.role in groups]
+    findings: list[Finding] = []
+    for args, ranks in servers:
+        findings += model.split(spec, args, place.config)
+        if all(rank.gpus and rank.node in context.facts for rank in ranks):
+            findings += model.fit(spec, args, ranks, context.facts, staying, config=place.config, size=place.size)
+    return list(dict.fromkeys(findings))

@@ -43,6 +43,16 @@ class ModelStaging:
     def problems(self) -> list[Finding]:
         return [] if self.where is None else list(choice.problems(self._want, self._held, self.where, self._nodes))
 
+    def obstacles(self) -> list[Finding]:
+        """Everything that would stop staging, as far as it can be told without the hub."""
+        findings = self.problems()
+        for node in self._targets() if self._source else ():
+            try:
+                self._check_room(node, self._offer(self._source or ""))
+            except Refusal as refusal:
+                findings.append(Finding.from_error(refusal))
+        return findings
+
     def weights(self, *, whole_only: bool) -> dict[str, Weights]:
         nodes = [node for node in self._nodes if not whole_only or self.place(node).whole]
         return {n: choice.weights_at(self._want, self._held[n], self.where) for n in nodes if self.where is not None}

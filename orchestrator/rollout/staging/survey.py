@@ -18,9 +18,8 @@ class Image:
     """Equal for equal layers and run configuration, whatever the ID."""
     architecture: str = ""
     size: int = 0
-    user: str = ""
     pulled: bool = False
-    env: Mapping[str, str] = field(default_factory=dict)
+    """From a registry, as opposed to built or loaded here."""
 
 
 @dataclass(frozen=True)

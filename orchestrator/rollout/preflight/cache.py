@@ -1,0 +1,32 @@
+"""Answers to slow checks, filed under a digest of everything that they depend on."""
+
+import hashlib
+import json
+import os
+import threading
+from contextlib import suppress
+from pathlib import Path
+
+FORMAT = 1
+
+
+def entry(state: Path, *depends_on: object) -> Path:
+    digest = hashlib.sha256(json.dumps(depends_on, sort_keys=True).encode()).hexdigest()
+    return state / "checks" / f"trial-{digest[:32]}.json"
+
+
+def load(path: Path) -> dict[str, str] | None:
+    """A damaged or newer entry is a miss."""
+    with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
+        stored = json.loads(path.read_bytes())
+        if stored["format"] == FORMAT and all(isinstance(value, str) for value in stored["answers"].values()):
+            return dict(stored["answers"])
+    return None
+
+
+def save(path: Path, answers: dict[str, str]) -> None:
+    temporary = path.with_suffix(f".{os.getpid()}-{threading.get_ident()}")
+    with suppress(OSError):
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        temporary.write_text(json.dumps({"format": FORMAT, "answers": answers}), encoding="utf-8")
+        temporary.replace(path)

@@ -1,0 +1,119 @@
+"""Asks the engine itself, in a throwaway copy of each rank's world."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+from orchestrator.errors import OrchestrateError
+from orchestrator.findings import Finding, errors_in
+from orchestrator.nodes.cluster import each
+from orchestrator.records.events import Event
+from orchestrator.rollout.context import Context
+from orchestrator.rollout.plan import Rank
+from orchestrator.rollout.planner import on_node
+from orchestrator.rollout.preflight import answers, cache
+from orchestrator.rollout.preflight.found import error, unknown
+from orchestrator.rollout.staging.jobs import source
+from orchestrator.rollout.staging.survey import Place
+from orchestrator.rollout.trial import run_trial
+from orchestrator.text import GIB, Redactor, gib
+
+# Importing an engine and its model's code takes up to about 3 GiB, and the model that serves must keep the rest.
+_TO_IMPORT, _TO_START = 4 * GIB, GIB
+_TRIAL_SECONDS = 300
+_WITH_MODS_SECONDS = 1200
+# Installing or removing a package touches its site-packages folder.
+_STAMP = (
+    'PATH=${0:+$0/bin:}$PATH; program=$(command -v "$1"); '
+    'stat -Lc "%n %y" "$program" "${program%/*}"/../lib/*/*-packages ~/.local/lib/*/*-packages'
+)
+
+
+def ask_engines(context: Context, ranks: Sequence[Rank], places: Mapping[str, Place]) -> list[Finding]:
+    """`places` has the nodes where the model is whole. Servers of one role on one node would answer alike."""
+    chosen = {(rank.node, rank.role): rank for rank in reversed(ranks)}
+    asked = each(
+        reversed(chosen),
+        lambda key: _ask(context, chosen[key], places.get(key[0]), len([k for k in chosen if k[0] == key[0]])),
+    )
+    findings = [finding for _, found in asked.values() for finding in found]
+    return [*findings, *_same_ray({node: said["ray"] for (node, _), (said, _) in asked.items() if said.get("ray")})]
+
+
+def _same_ray(versions: Mapping[str, str]) -> Iterator[Finding]:
+    if len(set(versions.values())) > 1:
+        listed = "; ".join(f"{node} has {version}" for node, version in versions.items())
+        yield error(
+            "ray_differs", "", f"Ray needs the same versions on every node: {listed}.", "Install the same ones."
+        )
+
+
+def _question(context: Context, rank: Rank, place: Place | None, *, imports: bool) -> list[str]:
+    recipe = context.spec.recipe
+    command = list(rank.command) if imports else []
+    programs = dict.fromkeys(["vllm" if recipe.engine == "vllm" else rank.command[0], *rank.ray_start[:1]])
+    config = place.config if place else {}
+    architecture = str(config.get("general.architecture", "")) if imports else ""
+    script = Path(__file__).with_name("examine.sh").read_text(encoding="utf-8")
+    words = [*(recipe.container.entrypoint if recipe.container else ()), "bash", "-c", script, "examine"]
+    words += [
+        " ".join(programs),
+        "yes" if rank.gpus else "",
+        architecture if re.fullmatch(r"[\w.-]{1,64}", architecture, re.ASCII) else "",
+    ]
+    if recipe.engine == "llamacpp":
+        return [*words, "llamacpp", *command]
+    question = {
+        "engine": "router" if rank.role == "router" else recipe.engine,
+        "command": command,
+        # A speculator's folder stands for another model, which vLLM swaps in later.
+        "has_model": place is not None and "speculators_config" not in config,
+        "ray": bool(rank.ray_start),
+    }
+    return [*words, "python", source("examine"), json.dumps(question)]
+
+
+def _entry(context: Context, rank: Rank, place: Place | None, question: list[str]) -> Path:
+    spec, facts, installed = context.spec, context.facts[rank.node], rank.image
+    if spec.recipe.process:
+        venv = on_node(spec.recipe.process.venv or "", facts)
+        installed = context.cluster[rank.node].run(["sh", "-c", _STAMP, venv, rank.command[0]], deadline=30).output
+    env = {name: value for name, value in rank.env.items() if name != "RAY_TMPDIR"}
+    changes = spec.model_dump(mode="json", include={"mods", "patches"})
+    world = [installed, rank.docker_options, env, rank.files.get("prepare.sh"), changes]
+    machine = [rank.node, facts.kernel, [gpu.uuid for gpu in facts.gpus or ()]]
+    return cache.entry(context.state, question, world, machine, place and [place.files, place.config])
+
+
+def _ask(context: Context, rank: Rank, place: Place | None, at_once: int) -> tuple[answers.Answers, list[Finding]]:
+    recipe, node = context.spec.recipe, rank.node
+    world = recipe.container.image if recipe.container else "the engine's environment"
+    imports = rank.role != "worker"
+    modified = bool(context.spec.mods or recipe.before)
+    available = context.facts[node].memory.get("MemAvailable", _TO_IMPORT * at_once) // at_once
+    try:
+        question = _question(context, rank, place, imports=imports)
+        entry = _entry(context, rank, place, question)
+        if (said := cache.load(entry)) is not None:
+            return said, list(answers.judge(rank, world, said))
+        findings = []
+        if available < (_TO_IMPORT if imports or modified else _TO_START):
+            why = f"only {gib(available)} of memory is available, and the model that serves may need it"
+            findings.append(unknown(node, "the flags and the architecture" if imports else "the image", why))
+            if modified or available < _TO_START:
+                return {}, findings
+            question = _question(context, rank, place, imports=False)
+        context.emit(Event(kind="note", text=f"Trying the recipe in {world}", subject=node))
+        done = run_trial(context, rank, question, deadline=_WITH_MODS_SECONDS if modified else _TRIAL_SECONDS)
+    except OrchestrateError as failure:
+        return {}, [unknown(node, "the engine", failure.message)]
+    redact = Redactor(value for name, value in context.secrets.items() if name != "HF_ENDPOINT")
+    said = answers.read_answers(redact(done.output))
+    if "started" not in said:
+        return {}, [answers.could_not_start(rank, type(done)(done.status, redact(done.output), redact(done.errors)))]
+    judged = list(answers.judge(rank, world, said))
+    # An error is asked about again each time, since its cure may lie outside what the entry depends on.
+    if answers.is_settled(said) and not errors_in(judged) and not findings:
+        cache.save(entry, said)
+    return said, [*findings, *judged]
