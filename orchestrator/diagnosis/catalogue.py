@@ -43,6 +43,8 @@ class Signature:
     """Text that the end of the exception's traceback must hold."""
     any_level: bool = False
     """Counts in a line logged as a warning or as information, too."""
+    fatal: bool = False
+    """The server cannot have survived it."""
     while_serving: bool = False
     """Counts only after the server was ready."""
 

@@ -50,9 +50,7 @@ def _faster_weights(engine: str, args: Mapping[str, object]) -> str:
             "about 290 s to 70 s, at the cost of about 4 GiB of KV cache."
         )
     if engine == "llamacpp" and not {"no-mmap", "load-mode", "-lm"} & args.keys():
-        return (
-            "Load without mmap (see `llama-server --help`): on a Spark, mapped weights reach the GPU a page at a time."
-        )
+        return "Set `no-mmap: true` under `args`: on a Spark, mapped weights reach the GPU a page at a time."
     return ""
 
 

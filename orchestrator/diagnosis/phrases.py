@@ -1,7 +1,8 @@
 """Finds which of several hundred phrases a line holds, for the price of splitting it into words.
 
 A phrase is literal text, matched without regard to case. `...` is a gap, `<n>` captures a number (`12`, `12/39`,
-`1,024`, `-2.5`) and `<x>` captures text up to a space. Its longest word must be whole in the line.
+`1,024`, `-2.5`), `<x>` captures text up to a space and `<$>` is the line's end.
+Its longest word must be whole in the line.
 """
 
 import re
@@ -12,7 +13,7 @@ from typing import Generic, TypeVar
 T = TypeVar("T")
 
 _LETTERS_ONLY = bytes(byte | 0x20 if bytes([byte]).isalpha() else 0x20 for byte in range(256))
-_WILDCARDS = {"<n>": r"(-?\d{1,20}(?:[,./]\d{1,20}){0,6})", "<x>": r"(\S{1,200})", " ": " {1,40}"}
+_WILDCARDS = {"<n>": r"(-?\d{1,20}(?:[,./]\d{1,20}){0,6})", "<x>": r"(\S{1,200})", "<$>": r"\s{0,40}$", " ": " {1,40}"}
 
 
 def words(line: str) -> list[bytes]:
@@ -22,7 +23,7 @@ def words(line: str) -> list[bytes]:
 @cache
 def _pattern(phrase: str) -> re.Pattern[str]:
     first, *rest = (
-        "".join(_WILDCARDS.get(piece) or re.escape(piece) for piece in re.split("(<n>|<x>| )", part.strip()))
+        "".join(_WILDCARDS.get(piece) or re.escape(piece) for piece in re.split("(<[nx$]>| )", part.strip()))
         for part in phrase.split("...")
     )
     # Gaps are short and never backtrack, so no line can make a search slow.

@@ -4,12 +4,14 @@ from dataclasses import dataclass, field
 
 from orchestrator.diagnosis.catalogue import Kind, Signature
 from orchestrator.diagnosis.milestones import Milestone
-from orchestrator.diagnosis.tracebacks import Raised
+from orchestrator.diagnosis.tracebacks import Trace
 
 _MOST_CLUES = 48
+# A dying server still logs 200 for each stream that it opens, but not for long.
+_ANSWERS_THAT_DISPROVE_DEATH = 50
 
 
-@dataclass
+@dataclass(eq=False)
 class Clue:
     signature: Signature | None
     """None for an exception that no signature knows."""
@@ -18,10 +20,12 @@ class Clue:
     number: int
     writer: str
     address: str
-    raised: Raised | None
+    in_worker: bool
+    trace: Trace | None
+    """Set if the line is an exception."""
     fatal: bool = False
     """Its process died of it, or it came after a death was announced."""
-    repeats: int = 1
+    repeats: int = 0
     surfaced_as: str = ""
     """The last exception of the chain that it began."""
 
@@ -30,8 +34,8 @@ class Clue:
         return self.signature.kind if self.signature else "exception"
 
     @property
-    def in_worker(self) -> bool:
-        return bool(self.address or (self.raised and self.raised.trace.in_model)) or "Worker" in self.line[:200]
+    def proves_death(self) -> bool:
+        return self.kind == "aftermath" or bool(self.signature and self.signature.fatal)
 
 
 @dataclass
@@ -44,65 +48,91 @@ class Boot:
     ready: bool = False
     stopping: bool = False
     dead: bool = False
+    answers_since_death: int = 0
     milestone: Milestone | None = None
     clues: dict[object, Clue] = field(default_factory=dict)
     """The first of each sort, in the log's order."""
     warnings: dict[str, Clue] = field(default_factory=dict)
-    stall: Clue | None = None
+    last_words: Clue | None = None
+    """A stall or a suspect, if no progress has followed it."""
     _chain: Clue | None = None
 
     def add(self, clue: Clue) -> None:
-        kind, trace = clue.kind, clue.raised.trace if clue.raised else None
+        kind, trace = clue.kind, clue.trace
         if kind == "warning" and clue.signature:
             self.warnings.setdefault(clue.signature.code, clue)
         elif kind in ("stall", "suspect"):
-            if not (self.ready or self.dead or self.stopping):
-                self.stall = clue
-        elif (self.stopping and kind != "cause") or (trace and trace.in_request and kind != "aftermath"):
+            self._note_last_words(clue)
+        elif self.stopping and kind != "cause":
             return
+        elif trace and trace.in_request and not trace.uncaught and kind != "aftermath":
+            if trace.chained and not self.dead:
+                self._forget(self._chain)
         else:
-            self.dead = self.dead or kind in ("symptom", "aftermath") or bool(trace and trace.uncaught)
-            self.dead = self.dead or (kind == "cause" and self.ready)
+            if not self.dead and self.last_words and clue.number - self.last_words.number > 10:
+                self.last_words = None
+            in_engine = clue.in_worker or not (trace and trace.tail)
+            self.dead |= clue.proves_death or kind == "symptom" or (kind == "cause" and self.ready and in_engine)
+            self.dead |= bool(trace and trace.uncaught)
             clue.fatal = self.dead
             self._keep(clue)
 
-    def _keep(self, clue: Clue) -> None:
-        if clue.raised and not clue.raised.trace.chained:
-            self._chain = clue
-        elif clue.raised and self._chain and self._chain.writer == clue.writer and not clue.signature:
-            self._chain.surfaced_as = clue.line[clue.raised.column :][:300]
-        sort = (clue.signature, clue.fatal, clue.in_worker, clue.address, "" if clue.fatal else clue.writer)
-        if sort in self.clues:
-            self.clues[sort].repeats += 1
+    def _note_last_words(self, clue: Clue) -> None:
+        old = self.last_words
+        if self.ready or self.dead or self.stopping:
             return
-        self.clues[sort] = clue
+        if old and old.kind == clue.kind == "suspect" and clue.number - old.number <= 3:
+            old.number = clue.number  # Of several errors in a row, the first gives the reason.
+        else:
+            self.last_words = clue
+
+    def _keep(self, clue: Clue) -> None:
+        trace = clue.trace
+        began = self._chain if trace and trace.chained and self._chain and self._chain.writer == clue.writer else None
+        if trace and began:
+            began.fatal |= clue.fatal
+            if not clue.signature and began.kind not in ("echo", "aftermath") and began in self.clues.values():
+                began.surfaced_as = trace.exception
+                return
+            if not began.signature and clue.kind not in ("echo", "aftermath"):
+                self._forget(began)  # The wrapper is the better known.
+        name = clue.signature or (trace and trace.exception.partition(":")[0])
+        sort = (name, clue.fatal, clue.in_worker, clue.address, "" if clue.fatal else clue.writer)
+        kept = self.clues.setdefault(sort, clue)
+        kept.repeats += 1
+        if trace and not (began and began in self.clues.values()):
+            self._chain = kept
         if len(self.clues) > _MOST_CLUES:
-            del self.clues[next((key for key, old in self.clues.items() if not old.fatal), sort)]
+            latest_first = reversed(self.clues.values())
+            self._forget(min(latest_first, key=lambda old: (old.kind == "cause", old.kind == "exception", old.fatal)))
+
+    def _forget(self, clue: Clue | None) -> None:
+        self.clues = {sort: old for sort, old in self.clues.items() if old is not clue}
 
     def stop_requested(self) -> None:
         """What a server prints as it is torn down explains nothing, unless it was dying already."""
-        self.stopping = self.stopping or not self.dead
+        self.stopping |= not self.dead
 
-    def outlive(self, writer: str) -> None:
-        """One process made progress: it has survived its own exceptions, and nobody is waiting for it."""
-        self.stall = None
+    def advanced(self, milestone: Milestone, writer: str) -> None:
+        """Progress outlives every error that killed nothing, except that a worker must outlive its own."""
+        self.milestone, self.last_words = milestone, None
         self.clues = {
             sort: clue
             for sort, clue in self.clues.items()
-            if clue.kind != "wait" and (clue.fatal or clue.kind == "cause" or clue.writer != writer)
+            if clue.fatal or (clue.writer != writer and clue.kind != "wait" and (clue.in_worker or clue.kind == "cause"))
         }
 
-    def recover(self) -> None:
-        self.ready, self.dead, self.stall = True, False, None
-        self.clues.clear()
+    @property
+    def certainly_dead(self) -> bool:
+        """An uncaught exception alone may be a helper process's."""
+        return any(clue.proves_death for clue in self.clues.values())
 
     @property
     def failed(self) -> bool:
-        """Whether the log alone proves it. A server that was ready outlives most exceptions."""
-        if self.dead:
-            return True
-        waits = [clue for clue in self.clues.values() if clue.kind == "wait"]
-        return any(clue.repeats > 1 for clue in waits) if self.ready else bool(self.clues)
+        """Whether the log alone proves it. A server that was ready outlives most exceptions outside its workers."""
+        if self.dead or not self.ready:
+            return bool(self.clues)
+        return any(clue.repeats > 1 if clue.kind == "wait" else clue.in_worker for clue in self.clues.values())
 
 
 @dataclass
@@ -117,29 +147,42 @@ class Story:
 
     def started(self) -> None:
         old = self.boot
-        if old.announced or old.ready or old.dead:
-            if old.failed and not self.first_failure:
-                self.first_failure = old
-            was_well = (old.ready or old.stopping) and not old.failed
-            self.boot = Boot(retry=0 if was_well and not self.first_failure else old.retry + 1)
+        if not self._outlived_launcher():
+            self.first_failure = self.first_failure or (old if old.failed else None)
+            was_well = (old.ready or old.stopping) and not self.first_failure
+            self.boot = Boot(retry=0 if was_well else old.retry + 1)
         self.boot.announced = True
 
+    def _outlived_launcher(self) -> bool:
+        """Forgets the errors of what ran before the server, such as a mod, since they did not stop it."""
+        old = self.boot
+        if old.announced or old.ready or old.certainly_dead:
+            return False
+        self.boot = Boot(retry=old.retry, warnings=old.warnings)
+        return True
+
     def reached(self, milestone: Milestone, writer: str) -> None:
+        if milestone.detail == "Ray started":  # No server announces itself on a Ray worker.
+            self._outlived_launcher()
         boot = self.boot
-        if milestone.stage == "serving":
+        if milestone.stage != "serving":
+            if not boot.ready and not milestone.detail.startswith("waiting"):
+                boot.advanced(milestone, writer)
+        elif boot.certainly_dead:
+            boot.ready = True  # The API can come up over an engine that has just died.
+        else:
             self._came_up()
-        elif not boot.ready and not milestone.detail.startswith("waiting"):
-            boot.milestone = milestone
-            boot.outlive(writer)
 
     def answered(self) -> None:
-        # A dying server still logs 200 for each stream that it opens.
+        boot = self.boot
+        boot.answers_since_death += boot.dead
+        if boot.answers_since_death >= _ANSWERS_THAT_DISPROVE_DEATH:
+            self.survived, self.boot = boot, Boot(warnings=boot.warnings)
         if not self.boot.dead:
             self._came_up()
 
     def _came_up(self) -> None:
-        if self.boot.ready and self.boot.dead:  # It was started again, and did not say so.
-            self.started()
+        boot = self.boot
         self.survived, self.first_failure = self.first_failure or self.survived, None
-        self.boot.retry = 0
-        self.boot.recover()
+        boot.retry, boot.ready, boot.dead, boot.last_words = 0, True, False, None
+        boot.clues.clear()

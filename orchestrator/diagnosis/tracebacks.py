@@ -19,14 +19,16 @@ _REQUEST = re.compile(
     r"/(?:starlette|fastapi|aiohttp)/|uvicorn/protocols|/serving\w*\.py|tool_parsers?/|function_call/|/api_router\.py"
 )
 _MODEL = re.compile(r"/worker/|_worker\.py|model_executor/|model_runner")
-_LIFE = 50
+_LIFE = 100
+"""For how many lines after its last frame a traceback may go on."""
 _WRITERS = 64
+_QUOTED = 300
 
 
 @dataclass
 class Trace:
-    """What is known of one exception besides its last line."""
-
+    exception: str = ""
+    """Its name, and the start of its message."""
     address: str = ""
     """Of the Ray node that raised it."""
     uncaught: bool = False
@@ -40,15 +42,14 @@ class Trace:
     """Where the prefix ends."""
 
 
-@dataclass(frozen=True)
-class Raised:
-    column: int
-    trace: Trace
-
-
 def writer_of(line: str) -> str:
     """Which process wrote a line, as far as its prefix says."""
-    return " ".join(_WRITER.findall(line, 0, PREFIX)) if "pid=" in line or "[rank" in line else ""
+    if "pid=" not in line and "[rank" not in line:
+        return ""
+    marks = _WRITER.findall(line, 0, PREFIX)
+    # Once a Ray worker has a title, vLLM repeats its pid after Ray's own mark.
+    repeated = len(marks) > 1 and marks[-1] == marks[-2].partition(",")[0]
+    return " ".join(marks[:-1] if repeated else marks)
 
 
 def address_in(line: str) -> str:
@@ -59,14 +60,17 @@ def address_in(line: str) -> str:
 class Tracebacks:
     def __init__(self) -> None:
         self._open: dict[str, Trace] = {}
-        self.watching = 0
-        """For how many more lines a traceback may go on. Until then, every line must be fed."""
+        self._watching = 0
 
-    def feed(self, line: str, writer: str) -> Raised | bool:
+    def feed(self, line: str) -> Trace | bool:
         """The exception that the line raises, or else whether the line is only part of a traceback."""
-        self.watching = max(self.watching - 1, 0)
-        if not self.watching:
+        if self._watching:
+            self._watching -= 1
+        elif "Error" in line or "xception" in line or 'File "' in line or "ray::" in line:
             self._open.clear()
+        else:
+            return False
+        writer = writer_of(line)
         trace = self._open.get(writer)
         if (at := line.find('File "', 0, PREFIX)) >= 0 and (frame := _FRAME.search(line, max(at - 2, 0))):
             self._frame(self._trace(writer), frame)
@@ -89,7 +93,7 @@ class Tracebacks:
         return False
 
     def _trace(self, writer: str) -> Trace:
-        self.watching = _LIFE
+        self._watching = _LIFE
         if writer not in self._open:
             if len(self._open) >= _WRITERS:
                 del self._open[next(iter(self._open))]
@@ -99,15 +103,17 @@ class Tracebacks:
     def _frame(self, trace: Trace, frame: re.Match[str]) -> None:
         path, function = frame.groups()
         if trace.column is None:
-            entry = function in ("<module>", "_run_module_as_main")
+            entry = function in ("<module>", "_run_module_as_main", "lifespan")
             trace.uncaught = entry or (function == "_bootstrap" and "multiprocessing" in path)
         trace.column = frame.start()
         trace.tail.append(frame[0])
         trace.in_request = trace.in_request or bool(_REQUEST.search(path))
         trace.in_model = trace.in_model or bool(_MODEL.search(path))
 
-    def _close(self, writer: str, line: str, column: int) -> Raised:
+    def _close(self, writer: str, line: str, column: int) -> Trace:
         trace = self._open.pop(writer, None) or Trace()
         if line.find("RayTaskError", column, column + PREFIX) >= 0:  # The remote traceback follows.
             self._trace(writer).address = address_in(line)
-        return Raised(column, trace)
+        text = line[column : column + _QUOTED + 1].rstrip()
+        trace.column, trace.exception = column, text if len(text) <= _QUOTED else text[:_QUOTED] + "..."
+        return trace

@@ -1,6 +1,7 @@
 """Weighs the clues of every rank's log against each other, and names the root cause first."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from enum import IntEnum
 from pathlib import Path
 from types import MappingProxyType
 from typing import NamedTuple
@@ -13,13 +14,12 @@ from orchestrator.findings import Finding, Severity
 _NO_NODES: Mapping[str, str] = MappingProxyType({})
 _MOST_CAUSES = 5
 
-_GUARD, _CAUSE, _ROOT, _EXCEPTION, _SYMPTOM, _LATE_EXCEPTION, _WAIT, _ECHO, _SUSPECT, _AFTERMATH = range(10)
-_TIERS = {"symptom": _SYMPTOM, "wait": _WAIT, "echo": _ECHO, "suspect": _SUSPECT, "aftermath": _AFTERMATH}
+_Tier = IntEnum("_Tier", "entry cause root exception symptom side_exception wait echo suspect aftermath")
 
 
 class _Candidate(NamedTuple):
-    order: tuple[int, ...]
-    tier: int
+    retry: int
+    tier: _Tier
     clue: Clue
     story: Story
 
@@ -36,47 +36,24 @@ def diagnose(
     for name, path in logs.items():
         with path.open("rb") as stream:
             stories += scan(read_lines(stream, str(path)), name)
-    return judge(stories, failed=failed, node_of=node_of)
+    return [
+        finding.model_copy(update={"node": node_of.get(finding.node, finding.node)})
+        for finding in judge(stories, failed=failed)
+    ]
 
 
-def judge(stories: Sequence[Story], *, failed: bool = False, node_of: Mapping[str, str] = _NO_NODES) -> list[Finding]:
-    def finding(clue: Clue, story: Story, severity: Severity) -> Finding:
-        return _finding(clue, node_of.get(clue.address, clue.address) or story.name, severity)
-
+def judge(stories: Sequence[Story], *, failed: bool = False) -> list[Finding]:
     boots = [(story, story.first_failure or story.boot) for story in stories]
-    served = any(story.boot.ready for story in stories)
-    # Ranks other than the head never say that they are ready, so a head that is well vouches for them.
-    proven = any(boot.failed and (boot.dead or boot.ready or not served or _has_cause(boot)) for _, boot in boots)
-    findings = [finding(one.clue, one.story, "error") for one in _causes(_ranked(boots) if failed or proven else [])]
-    for story in stories:
-        if not findings and not served and (stall := story.boot.stall) and stall.number == story.last_line:
-            # A caller that saw the end knows whether the rank hung or was killed, which the log cannot say.
-            findings.append(finding(stall, story, "warning" if failed else "error"))
-    for story in stories:
-        if story.first_failure:
-            findings.append(_restart_loop(story))
-        for one in _ranked([(story, story.survived)])[:1] if story.survived else []:
-            meaning = "This ended an earlier start. A later one came up."
-            findings.append(finding(one.clue, story, "warning").model_copy(update={"meaning": meaning}))
-        warnings = (story.first_failure.warnings if story.first_failure else {}) | story.boot.warnings
-        findings += [finding(clue, story, "warning") for clue in warnings.values()]
+    ranked = _ranked(boots)
+    if ranked and (failed or _proven(boots, ranked[0])):
+        findings = [_finding(one.clue, one.story, "error") for one in _causes(ranked)]
+    else:
+        findings = _last_words(stories, failed)
+    findings += [warning for story in stories for warning in _warnings(story)]
     distinct: dict[tuple[str, str], Finding] = {}
-    for each in findings:
-        distinct.setdefault((each.code, each.node if each.severity == "error" else ""), each)
+    for finding in findings:
+        distinct.setdefault((finding.code, finding.node if finding.severity == "error" else ""), finding)
     return list(distinct.values())
-
-
-def _causes(ranked: Sequence[_Candidate]) -> list[_Candidate]:
-    """The best candidate, and any other certain cause of the same start."""
-    chosen = list(ranked[:1])
-    for one in ranked[1:]:
-        # Ray prints an error of the head's own worker twice: with its address, and without.
-        again = not one.clue.address and any(
-            old.story is one.story and old.clue.signature is one.clue.signature for old in chosen
-        )
-        if one.tier <= _CAUSE and one.order[0] == ranked[0].order[0] and not again:
-            chosen.append(one)
-    return chosen[:_MOST_CAUSES]
 
 
 def unfinished(stories: Sequence[Story]) -> list[Finding]:
@@ -89,88 +66,123 @@ def unfinished(stories: Sequence[Story]) -> list[Finding]:
             severity="info",
             node=story.name,
             message=f"The log ends with no error, at: {reached.stage} {reached.detail}".strip() + ".",
-            meaning="The server is still loading, or this rank is a worker, or it was killed or its host froze.",
-            fix="If it is gone, pass the other nodes' logs too, and the kernel's: journalctl -k -b -1 after a reboot.",
+            meaning="A signal stopped it: Ctrl-C, docker stop, or earlyoom."
+            if story.boot.stopping
+            else "It is still loading, or is a worker's, or it was killed, or its host froze.",
+            fix="If it is gone, pass the other nodes' logs too, and the journal (journalctl -b -1 after a reboot).",
         )
         for story in stories
-        if (reached := story.boot.milestone) and not story.boot.stopping
+        if (reached := story.boot.milestone)
     ]
 
 
-def _has_cause(boot: Boot) -> bool:
-    return any(clue.kind == "cause" or clue.in_worker for clue in boot.clues.values())
+def _proven(boots: Sequence[tuple[Story, Boot]], best: _Candidate) -> bool:
+    """Workers never say that they are ready or that they were asked to stop, so a head that is well speaks for them."""
+    broken = [boot for _, boot in boots if boot.failed]
+    well = [boot for _, boot in boots if boot.ready and not boot.failed]
+    if not well or any(boot.ready for boot in broken):
+        return bool(broken)
+    if all(boot.stopping for boot in well) and best.tier >= _Tier.symptom:
+        return False
+    return any(boot.dead or best.tier <= _Tier.root for boot in broken)
 
 
 def _ranked(boots: Sequence[tuple[Story, Boot]]) -> list[_Candidate]:
-    candidates = [
-        # Clocks differ and Ray relays lines late, so position counts only within one log.
-        _Candidate(
-            (boot.retry, tier, clue.kind == "exception" and not clue.fatal, index, clue.number), tier, clue, story
-        )
-        for index, (story, boot) in enumerate(boots)
-        for tier, clue in _tiers(boot)
-    ]
-    return sorted(candidates, key=lambda candidate: candidate.order)
+    candidates = [_Candidate(boot.retry, tier, clue, story) for story, boot in boots for tier, clue in _tiers(boot)]
+    # Clocks differ and Ray relays lines late, so position only breaks ties, by way of the stable sort.
+    return sorted(
+        candidates, key=lambda one: (one.retry, one.tier, one.clue.kind == "exception" and not one.clue.fatal)
+    )
 
 
-def _tiers(boot: Boot) -> Iterator[tuple[int, Clue]]:
+def _tiers(boot: Boot) -> Iterator[tuple[_Tier, Clue]]:
     clues = list(boot.clues.values())
-    after_cause = after_symptom = False
+    died_of_another = any(clue.fatal and clue.kind == "exception" for clue in clues)
+    earlier: set[str] = set()
     for clue in clues:
-        if clue.kind == "cause":
-            guard = clue.signature and clue.signature.code == "memory_guard" and not after_cause
-            yield _GUARD if guard else _CAUSE, clue
+        code = clue.signature.code if clue.signature else ""
+        if code in ("mod_failed", "script_failed") or (code == "memory_guard" and "cause" not in earlier):
+            yield _Tier.entry, clue
         elif clue.kind != "exception":
-            yield _TIERS[clue.kind], clue
-        elif boot.dead and not clue.fatal and any(other.fatal and other.kind == "exception" for other in clues):
-            yield _LATE_EXCEPTION, clue
+            yield _Tier[clue.kind], clue
+        elif not clue.fatal and (died_of_another or (boot.ready and not clue.in_worker)):
+            yield _Tier.side_exception, clue
         elif clue.signature or clue.in_worker:
-            yield _ROOT, clue
+            yield _Tier.root, clue
         else:
-            yield _LATE_EXCEPTION if after_symptom else _EXCEPTION, clue
-        after_cause = after_cause or clue.kind == "cause"
-        after_symptom = after_symptom or clue.kind == "symptom"
-    if boot.stall and boot.stall.kind == "suspect":
-        yield _SUSPECT, boot.stall
+            yield _Tier.side_exception if "symptom" in earlier else _Tier.exception, clue
+        earlier.add(clue.kind)
+    if boot.dead and boot.last_words and boot.last_words.kind == "suspect":
+        yield _Tier.suspect, boot.last_words
 
 
-def _finding(clue: Clue, node: str, severity: Severity) -> Finding:
-    if signature := clue.signature:
-        return Finding(
-            code=signature.code,
-            severity=severity,
-            message=signature.message.format(*clue.captured),
-            fix=signature.fix,
-            look_alike=signature.look_alike,
-            node=node,
-            evidence=clue.line,
+def _causes(ranked: Sequence[_Candidate]) -> list[_Candidate]:
+    """The best candidate, and any other certain cause of the same start."""
+    chosen = [ranked[0]]
+    for one in ranked[1:]:
+        # Ray prints an error of the head's own worker twice: with its address, and without.
+        again = not one.clue.address and any(
+            old.story is one.story and old.clue.signature is one.clue.signature for old in chosen
         )
-    exception = clue.line[clue.raised.column :].strip() if clue.raised else clue.line
-    tail = clue.raised.trace.tail if clue.raised else ()
-    place = next((text.strip() for text in reversed(tail) if text.lstrip().startswith("File ")), "")
+        if one.tier <= _Tier.cause and one.retry == ranked[0].retry and not again:
+            chosen.append(one)
+    return chosen[:_MOST_CAUSES]
+
+
+def _last_words(stories: Sequence[Story], failed: bool) -> list[Finding]:
+    if any(story.boot.ready for story in stories):
+        return []
+    ends = [(clue, story) for story in stories if (clue := story.boot.last_words) and clue.number == story.last_line]
+    ends.sort(key=lambda end: end[0].kind == "stall")
+    # A caller that saw the end knows whether a silent rank hung or was killed, which its log cannot say.
+    return [_finding(clue, story, "warning" if failed and clue.kind == "stall" else "error") for clue, story in ends[:1]]
+
+
+def _warnings(story: Story) -> Iterator[Finding]:
+    if first := story.first_failure:
+        restarts = story.boot.retry - first.retry
+        latest = _ranked([(story, story.boot)])
+        yield Finding(
+            code="restart_loop",
+            severity="warning",
+            node=story.name,
+            message=f"The server was started {restarts} more time{'s' * (restarts != 1)} and has not come up.",
+            meaning="Later starts often fail on what the first left behind, so the first failure is the one reported.",
+            fix="Remove any restart policy, and restart all ranks together. For a later start, pass only its part.",
+            evidence=latest[0].clue.line if latest else "",
+        )
+    for one in _ranked([(story, story.survived)])[:1] if story.survived else []:
+        yield _finding(one.clue, story, "warning").model_copy(update={"meaning": "The server has come up again since."})
+    for clue in ((first.warnings if first else {}) | story.boot.warnings).values():
+        yield _finding(clue, story, "warning")
+
+
+def _finding(clue: Clue, story: Story, severity: Severity) -> Finding:
+    known = clue.signature
+    return Finding(
+        code=known.code if known else "engine_exception",
+        severity=severity,
+        node=clue.address or story.name,
+        evidence=clue.line,
+        **(
+            {"message": known.message.format(*clue.captured), "fix": known.fix, "look_alike": known.look_alike}
+            if known
+            else _unknown(clue)
+        ),
+    )
+
+
+def _unknown(clue: Clue) -> dict[str, str]:
+    exception, tail = (clue.trace.exception, clue.trace.tail) if clue.trace else ("", ())
+    last_frame = "\n".join(tail).rpartition('File "')[2].splitlines()[:2]
+    place = ": ".join(text.strip() for text in last_frame).replace('"', "", 1)
     meaning = (
-        "No signature knows this error; it is the first one that does not follow from another.",
-        place and f"Raised at {place.removeprefix('File ')}.",
+        "No signature knows this error; it is the first that does not follow from another.",
+        place and f"It was raised at {place}",
         clue.surfaced_as and f"It surfaced as {clue.surfaced_as}",
     )
-    return Finding(
-        code="engine_exception",
-        severity=severity,
-        message=f"The engine raised {exception[:300]}{'...' if len(exception) > 300 else ''}",
-        meaning=" ".join(filter(None, meaning)),
-        fix="Read the traceback above this line, and search the engine's issues for the error with the model's name.",
-        node=node,
-        evidence=clue.line,
-    )
-
-
-def _restart_loop(story: Story) -> Finding:
-    restarts = story.boot.retry - (story.first_failure.retry if story.first_failure else 0)
-    return Finding(
-        code="restart_loop",
-        severity="warning",
-        node=story.name,
-        message=f"The server was started {restarts} more time{'s' * (restarts != 1)} and has not come up.",
-        meaning="Later starts often fail on what the first left behind, so the first failure is the one reported.",
-        fix="Remove the container's restart policy, and restart every rank together.",
-    )
+    return {
+        "message": f"The engine raised {exception}",
+        "meaning": "\n".join(filter(None, meaning)),
+        "fix": "Read the traceback above this line, and search the engine's issues for the error and the model's name.",
+    }
