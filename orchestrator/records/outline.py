@@ -70,16 +70,16 @@ def history_outline(reports: Iterable[Report]) -> list[Block]:
     rows = [
         (
             str(report.number),
-            _when(report.started),
-            report.deployment,
-            report.trigger,
             badge(report.verdict),
+            report.deployment,
+            _when(report.started),
             duration(report.seconds),
+            report.trigger,
             report.summary,
         )
         for report in reports
     ]
-    header = ("#", "Started", "Deployment", "Trigger", "Verdict", "Took", "Summary")
+    header = ("#", "Verdict", "Deployment", "Started", "Took", "Trigger", "Summary")
     return [Table(header, rows) if rows else "No rollout has been recorded."]
 
 
@@ -114,7 +114,7 @@ def _stopped(report: Report) -> list[Block]:
         Item(
             None,
             f"{one.name} ({one.kind} on {one.node})",
-            [Fields([("Why", one.reason), ("Restart", Command(one.restart) if one.restart else "no command can")])],
+            [Fields([("Why", one.reason), ("Restart", Command(one.restart) if one.restart else "not possible")])],
         )
         for one in report.stopped
     ]

@@ -3,6 +3,7 @@
 Lines are laid out here and not by Rich's tables, which pad to their width and cut what does not fit.
 """
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -37,6 +38,7 @@ if TYPE_CHECKING:
 _STYLES = {"good": "bold green", "bad": "bold red", "warn": "bold yellow", "quiet": "bold blue"}
 _NARROWEST_COLUMN = 18
 _LONGEST_BAR = 40
+_SHELL_WORD = re.compile(r"""(?:[^\s'"\\]|\\.|'[^']*+'|"(?:[^"\\]|\\.)*+")++""")
 
 
 def render_report(report: Report, *, full: bool) -> RenderableType:
@@ -118,22 +120,29 @@ class _Layout:
     def _fields(self, pairs: Sequence[tuple[str, Cell]], margin: Text) -> Iterator[Text]:
         widest = max((_text(label).cell_len for label, _ in pairs), default=0)
         for label, cell in pairs:
-            yield from self._after(margin + _column(_text(label, "dim"), widest), cell)
+            lead = margin + _column(_text(label, "dim"), widest)
+            if isinstance(cell, Command) and lead.cell_len + cell_len(cell.text) > self.width:
+                yield lead
+                lead = margin + "  "
+            yield from self._after(lead, cell)
 
     def _table(self, table: Table, margin: Text) -> Iterator[Text]:
+        """As many columns as fit. Each row lists its other cells beneath it."""
         rows = [table.header, *table.rows] if any(table.header) else table.rows
         widths = [max(_text(cell).cell_len for cell in column) for column in zip(*rows, strict=True)]
-        room = self.width - margin.cell_len - sum(width + 2 for width in widths[:-1])
-        one_line = not any("\n" in plain(cell) for row in rows for cell in row[:-1])
-        if one_line and room >= min(widths[-1], _NARROWEST_COLUMN):
-            for row in rows:
-                style = "dim" if row is table.header else ""
-                columns = (_column(_text(cell, style), width) for cell, width in zip(row[:-1], widths, strict=False))
-                yield from self._after(Text.assemble(margin, *columns), row[-1], style)
-            return
-        for first, *rest in table.rows:  # Too wide for columns, so each row becomes a list.
-            yield from self._after(margin, first, "bold")
-            yield from self._fields(Fields(list(zip(table.header[1:], rest, strict=True))).present, margin + "  ")
+        last, room = 0, self.width - margin.cell_len
+        while last + 1 < len(widths) and not any("\n" in plain(row[last]) for row in rows):
+            room -= widths[last] + 2
+            if room < min(widths[last + 1], _NARROWEST_COLUMN):
+                break
+            last += 1
+        for row in rows:
+            style = "dim" if row is table.header else ""
+            columns = (_column(_text(cell, style), width) for cell, width in zip(row[:last], widths, strict=False))
+            yield from self._after(Text.assemble(margin, *columns), row[last], style)
+            if row is not table.header:
+                rest = Fields(list(zip(table.header, row, strict=True))[last + 1 :])
+                yield from self._fields(rest.present, margin + "    ")
 
     def _bars(self, timeline: Timeline, indent: int) -> Table:
         bars = timeline.bars()
@@ -171,8 +180,8 @@ def fold_command(command: str, width: int, margin: str) -> list[str]:
             line, used, escaped = "", 0, False
             continue
         if char == " " and not quote and not escaped and line.strip():
-            word = command[index + 1 : index + width].partition(" ")[0]
-            if used + cell_len(word) + 5 > width:
+            word = _SHELL_WORD.match(command, index + 1)
+            if used + cell_len(word[0] if word else "") + 4 > width:
                 lines.append(line + " \\")
                 line, used = margin + "  ", len(margin) + 2
                 continue

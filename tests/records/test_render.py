@@ -1,0 +1,153 @@
+import io
+import json
+import shlex
+import subprocess
+from html.parser import HTMLParser
+from pathlib import Path
+
+import jsonschema
+import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+from markdown_it import MarkdownIt
+from rich.cells import cell_len
+from rich.console import Console
+
+from orchestrator.records.html import render_html
+from orchestrator.records.markdown import render_markdown
+from orchestrator.records.report import Phase, Report
+from orchestrator.records.terminal import fold_command, render_history, render_readiness, render_report
+from orchestrator.text import printable
+from tests.records.samples import CURL, report, report_saying
+
+FEWER = settings(max_examples=settings().max_examples // 3)
+SCHEMA = Path(__file__).parents[2] / "docs/schemas/report.json"
+MARKUP = ["<script>", "</code>", "![](x)", "[a](b)", "`", "```", "|", "\n", "\n\n", "# ", "- ", "1. ", "*", "_", "~~", "\\"]
+MARKUP += ["&lt;", "\"", "'", "    ", "---", "\x1b[2J", "\r", "\u202e", "[bold]", "{{ 1 }}", "a", "界", "\t", "<http://a.test>"]
+HOSTILE = st.lists(st.sampled_from(MARKUP) | st.text(max_size=2), min_size=1, max_size=8).map("".join).filter(str.strip)
+
+
+def shown(renderable, width=10_000, stream=None):
+    stream = stream or io.StringIO()
+    Console(file=stream, width=width).print(renderable)
+    stream.seek(0)
+    return stream.read()
+
+
+class Page(HTMLParser):
+    def __init__(self, source):
+        super().__init__()
+        self.tags, self.text = [], ""
+        self.feed(source)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, [name for name, _ in attributes]))
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def markdown_page(value):
+    return Page(MarkdownIt().enable(["table", "strikethrough"]).render(render_markdown(value)))
+
+
+RENDERINGS = {
+    "terminal": lambda value: shown(render_report(value, full=True)),
+    "markdown": lambda value: markdown_page(value).text,
+    "html": lambda value: Page(render_html(value).partition("<body>")[2]).text,
+}
+
+
+@pytest.mark.parametrize("form", RENDERINGS)
+def test_a_full_report_gives_the_verdict_first_and_then_everything(form):
+    text = RENDERINGS[form](report())
+    assert text.strip().lower().startswith("not ready")
+    facts = ["reasoning_leaked", CURL, "sudo systemctl start glm.service", "117.0 GiB", "4f1c" * 10, "9ab3" * 16]
+    facts += ["vllm serve /models/demo", "7 min 20 s", "0.31 s", "24.6 tokens/s", "</think>", "orchestrate rollback"]
+    places = [text.index(fact) for fact in facts]
+    assert places == sorted(places)
+
+
+@pytest.mark.parametrize("form", RENDERINGS)
+def test_empty_sections_are_left_out(form):
+    nothing = dict.fromkeys(("findings", "stopped", "nodes", "ranks", "restores"), ())
+    bare = report(**nothing, verdict="refused", readiness=None, next_step="", phases=(Phase(name="prepare", start=0, seconds=0),))
+    text = RENDERINGS[form](bare)
+    assert "prepare" in text and not any(word in text for word in ("Findings", "Stopped", "Probes", "Endpoint", "None"))
+
+
+def test_the_short_report_leaves_out_the_detail():
+    text = shown(render_report(report(), full=False))
+    assert all(fact in text for fact in ("systemctl start", "not possible", "watch", "24.6", "It answers again"))
+    assert not any(fact in text for fact in ("sha256", "loading weights", "Two and three"))
+
+
+def test_the_arms_stand_side_by_side():
+    rows = [line.split() for line in shown(render_readiness(report().readiness), 80).splitlines()]
+    at = rows.index(["Arm", "Finish", "Tokens", "Reasoning", "Answer"])
+    assert rows[at + 1 : at + 4] == [
+        ["40", "tokens", "length", "40", "14", "chars", "none"],
+        ["512", "tokens", "stop", "90", "5", "chars", '{"n":', "5}"],
+        ["thinking", "off", "-", "-", "none", "timed", "out"],
+    ]
+
+
+@pytest.mark.parametrize("width", [40, 60, 120, 10_000])
+def test_no_width_pads_or_loses_text(width):
+    for renderable in (render_report(report(), full=True), render_history([report(), report(number=13)])):
+        text = shown(renderable, width)
+        assert all(line == line.rstrip() and cell_len(line) <= min(width, 220) for line in text.splitlines())
+        assert "Theserveranswers,butitsreasoningleaksintothecontent." in "".join(text.split())
+    assert "9ab3" * 16 in "".join(shown(render_report(report(), full=True), width).split())
+
+
+def test_an_ascii_terminal_gets_ascii_bars():
+    assert "###" in shown(render_report(report(), full=True), 80, io.TextIOWrapper(io.BytesIO(), "ascii"))
+
+
+@given(st.lists(st.text(st.sampled_from("ab '\"\\$#\n界"), max_size=50), min_size=1, max_size=6), st.integers(30, 90))
+@example(shlex.split(CURL), 60)
+def test_a_folded_command_means_the_same_to_a_shell(words, width):
+    lines = fold_command("printf '%s\\0' \"a \\\"b\\\" c\" " + shlex.join(words), width, " " * 8)
+    printed = subprocess.run(["bash", "-c", "\n".join(lines)], capture_output=True, timeout=30, check=True).stdout
+    assert printed.decode().split("\0")[:-1] == ['a "b" c', *words]
+    assert max(map(cell_len, [" " * 8 + lines[0], *lines[1:]])) <= width
+
+
+@FEWER
+@given(HOSTILE)
+def test_outside_text_stays_text_in_a_terminal(text):
+    output = shown(render_report(report_saying(text), full=True), 60)
+    assert output == printable(output) and "".join(printable(text).split()) in "".join(output.split())
+
+
+@FEWER
+@given(HOSTILE)
+def test_outside_text_stays_text_in_markdown(text):
+    def structure(page):
+        return [tag for tag, _ in page.tags if tag not in ("pre", "code")]
+
+    page = markdown_page(report_saying(text))
+    assert structure(page) == structure(markdown_page(report_saying("a")))
+    assert " ".join(printable(text).split()) in page.text
+
+
+@FEWER
+@given(HOSTILE)
+def test_outside_text_stays_text_in_html(text):
+    page = Page(render_html(report_saying(text)))
+    assert page.tags == Page(render_html(report_saying("a"))).tags and printable(text) in page.text
+
+
+def current_schema():
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **Report.model_json_schema()}
+
+
+def test_the_published_schema_is_current():
+    published = json.loads(SCHEMA.read_text())
+    assert published == current_schema(), "Run python -m tests.records.test_render to write it again."
+    jsonschema.validate(report().model_dump(mode="json"), published)
+
+
+if __name__ == "__main__":
+    SCHEMA.write_text(json.dumps(current_schema(), indent=2) + "\n")
