@@ -9,6 +9,7 @@ import shlex
 import socket
 import subprocess
 import threading
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -114,6 +115,8 @@ class SshShell(Shell):
             config=fabric.Config(lazy=True, ssh_config=paramiko.SSHConfig()),
             connect_kwargs={
                 "sock": link,
+                # A host that has run out of memory accepts the connection and then says nothing.
+                "banner_timeout": settings.connect_timeout * (2 if settings.proxy else 1),
                 "auth_strategy": _Identities(settings),
                 "disabled_algorithms": {"keys": _unknown_algorithms(keys)},
             },
@@ -239,6 +242,8 @@ class _SshChannel:
         self._node, self._channel, self._errors = node, channel, b""
 
     def _lost(self) -> NoAnswer:
+        if self._channel.eof_received and self._channel.closed and self._channel.get_transport().is_active():
+            return NoAnswer(self._node, "a command was killed by a signal, so its outcome is unknown", "")
         return NoAnswer(self._node, "the SSH connection was lost, so the outcome of a command is unknown")
 
     def send(self, data: bytes, timeout: float) -> None:
@@ -256,15 +261,19 @@ class _SshChannel:
             self._channel.shutdown_write()
 
     def receive(self, timeout: float) -> bytes | None:
-        self._channel.settimeout(timeout)
-        try:
-            return self._channel.recv(1 << 16)
-        except TimeoutError:
-            return None
-        except _LINK_ERRORS:
-            raise self._lost() from None
-        finally:
-            self._read_errors()
+        end = time.monotonic() + timeout
+        while True:
+            # Both streams share one window, so unread errors would in the end hold up the output.
+            self._channel.settimeout(max(0, min(0.1, end - time.monotonic())))
+            try:
+                return self._channel.recv(1 << 16)
+            except TimeoutError:
+                if time.monotonic() >= end:
+                    return None
+            except _LINK_ERRORS:
+                raise self._lost() from None
+            finally:
+                self._read_errors()
 
     def _read_errors(self) -> None:
         with suppress(*_LINK_ERRORS):

@@ -54,7 +54,8 @@ class Session:
                 status, errors = self._channel.finish()
                 reason = "".join(errors.strip().splitlines()[-1:]) or f"exit status {status}"
                 message = f"{self._node}: orchestrate ended there unexpectedly: {reason}"
-                raise ServerEnded(message, code="node_error", node=self._node)
+                fix = "If it happens again, remove `versions` from its state folder there, to have it installed anew."
+                raise ServerEnded(message, fix, code="node_error", node=self._node)
             self._buffer += chunk
         line = bytes(self._buffer[:end])
         del self._buffer[: end + 1]
