@@ -35,6 +35,12 @@ def any_answer(request: Request, reply: Reply) -> None:
     return None
 
 
+def _can_undo(request: Request, reply: Reply) -> bool:
+    """Whether a misrouted reply still holds something to judge."""
+    # A grammar waits for the end of thought, so text that never got there says nothing about the schema.
+    return reply.spoke or (reply.thought and "response_format" not in request.extra)
+
+
 class Probe:
     """One named check, with everything that it sent and found."""
 
@@ -110,39 +116,50 @@ class Probe:
 
     def _routed(self, request: Request) -> Reply:
         """A finished reply with its text in the right fields; any other routing is noted and undone."""
-        session = self.session
         reply = self._finished(request)
-        fault = misrouting(session, request, reply)
-        if fault and fault.code == "reasoning_leaked" and self._inline(reply):
-            return rerouted(reply, fault.code)
+        fault = misrouting(self.session, request, reply)
         if fault is None:
             if reply.thought and reply.reasoning_tokens == 0:
                 message = f"{len(reply.reasoning)} characters of reasoning came back, with `reasoning_tokens: 0`."
                 self.note(Fault("reasoning_tokens_unreported", message, reply), "warning")
             return reply
+        unanswered = fault.code in ("answer_in_reasoning", "reasoning_unfinished")
+        if unanswered and "tools" in request.extra:  # The call may be what is in there.
+            return rerouted(reply, "answer_in_reasoning")
         if fault.code == "reasoning_unfinished":
             raise fault
-        key = fault.code, request.thinking
-        if key not in session.misrouted:
-            raw = {"return_token_ids": True} if session.server.engine == "vllm" and session.dialect.usage else {}
-            again = self._finished(replace(request, extra={**request.extra, **raw}))
-            repeated = misrouting(session, request, again)
-            # Markers are proof at first sight: a model that decides for itself may not think the second time.
-            if repeated is None and split_thoughts(reply.content)[1] == reply.content:
-                return again
-            fault = repeated if repeated and repeated.code == fault.code else fault
-            other = self._other_path(request, fault)
-            if other:
-                bad, good = ("streamed", "whole") if request.stream else ("whole", "streamed")
-                message = f"The {good} reply is sound and the {bad} one is not. {fault.message}"
-                self._note_routing(request, Fault("stream_mismatch", message, fault.reply, fault.said))
-                return other
-            if fault.code == "wrong_answer":
-                raise fault
-            self._note_routing(request, fault)
-            if self.required:
-                session.misrouted.add(key)
-        return rerouted(reply, key[0])
+        known = (fault.code, request.thinking) in self.session.misrouted and _can_undo(request, reply)
+        if known or (fault.code == "reasoning_leaked" and self._inline(reply)):
+            return rerouted(reply, fault.code)
+        return self._confirmed(request, reply, fault)
+
+    def _confirmed(self, request: Request, reply: Reply, fault: Fault) -> Reply:
+        """Ask again, and by the other path, before naming a routing fault."""
+        session = self.session
+        raw = {"return_token_ids": True} if session.server.engine == "vllm" and session.dialect.usage else {}
+        again = self._finished(replace(request, extra={**request.extra, **raw}))
+        repeated = misrouting(session, request, again)
+        # Markers are proof at first sight: a model that decides for itself may not think the second time.
+        if repeated is None and split_thoughts(reply.content)[1] == reply.content:
+            return again
+        if repeated and repeated.code == fault.code:
+            fault = repeated
+        other = self._other_path(request, fault)
+        if other and (request.stream or fault.code == "wrong_answer"):
+            bad, good = ("streamed", "whole") if request.stream else ("whole", "streamed")
+            fault.code = "stream_mismatch"
+            fault.message = f"The {good} reply is sound and the {bad} one is not. {fault.message}"
+        elif other:
+            # The whole reply is the reference, so its fault keeps its own name and its own fix.
+            self.note(
+                Fault("stream_mismatch", "Streamed replies are sound, and only whole ones are not.", reply), "info"
+            )
+        elif not _can_undo(request, reply):
+            raise fault
+        elif self.required:
+            session.misrouted.add((fault.code, request.thinking))
+        self._note_routing(request, fault)
+        return other or rerouted(reply, fault.code)
 
     def _inline(self, reply: Reply) -> bool:
         if self.session.expected.inline_reasoning is not None:

@@ -3,7 +3,15 @@
 from dataclasses import replace
 
 from orchestrator.readiness.degenerate import loop_period, noise, word_salad
-from orchestrator.readiness.families import CLOSER, OPENER, ends_in_thought, muses, split_thoughts, talks_to_itself
+from orchestrator.readiness.families import (
+    CLOSER,
+    OPENER,
+    TOOL_MARKUP,
+    ends_in_thought,
+    muses,
+    split_thoughts,
+    talks_to_itself,
+)
 from orchestrator.readiness.questions import KNOWN, Question
 from orchestrator.readiness.reply import Reply
 from orchestrator.readiness.session import Request, Session
@@ -43,7 +51,7 @@ def garbage(question: Question, reply: Reply) -> Fault | None:
             return Fault("garbage_output", f"The {name} {what}", reply, text)
     # A weak model may answer and then repeat a sentence for ever. Broken arithmetic repeats a token or two.
     period = loop_period(answer if reply.ran_out else answer.rstrip())
-    rambles = period and period > SHORT_LOOP and question.answered_in(answer)
+    rambles = period and period > SHORT_LOOP and (question.answered_in(answer) or not question.answers)
     if period and not rambles and (reply.ran_out or question in KNOWN):
         return Fault("garbage_output", "The answer repeats itself over and over", reply, answer[-200:])
     if question in KNOWN and word_salad(answer) and (reply.ran_out or not question.answered_in(answer)):
@@ -61,7 +69,11 @@ def starved(request: Request, reply: Reply, *, roomy: bool) -> bool:
     if not reply.ran_out:
         return False
     thoughts, answer = split_thoughts(reply.content)
-    if "response_format" in request.extra or not request.question.answered_in(answer):
+    if "tools" in request.extra:
+        answered = bool(reply.calls or answer.strip()) and not TOOL_MARKUP.search(answer)
+    else:
+        answered = "response_format" not in request.extra and request.question.answered_in(answer)
+    if not answered:
         return True
     past_thinking = reply.thought or bool(thoughts)
     return not past_thinking and (talks_to_itself(answer) or not roomy)

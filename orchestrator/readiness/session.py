@@ -17,6 +17,7 @@ from orchestrator.readiness.reply import Reply
 from orchestrator.readiness.server import Server
 
 T = TypeVar("T")
+BUSY_TIMEOUTS, SHORTEST_BUSY_WAIT = 10, 60
 SLOWEST_DECODING = 5
 LOOPING_THOUGHTS_SECONDS = 120
 _FULL = re.compile("queue|overload|busy|capacity|too many|slot|try again|retry", re.IGNORECASE)
@@ -90,7 +91,7 @@ class Session:
     def send(self, path: str, body: dict[str, Any], patience: float = 0) -> Reply:
         """One exchange. It waits for as long as tokens arrive, and for a good while if the server is busy."""
         timeout = self.expected.token_timeout
-        give_up, pause = time.monotonic() + max(10 * timeout, 60), 0.2
+        give_up, pause = time.monotonic() + max(BUSY_TIMEOUTS * timeout, SHORTEST_BUSY_WAIT), 0.2
         while True:
             reply = self._wait(self.client.start(path, body, timeout), patience)
             if not (reply.status == 429 or (reply.status == 503 and _FULL.search(reply.error))):
@@ -114,7 +115,7 @@ class Session:
 
     def _wait(self, call: Call, patience: float) -> Reply:
         timeout = self.expected.token_timeout
-        longest = max(10 * timeout, 60)
+        longest = max(BUSY_TIMEOUTS * timeout, SHORTEST_BUSY_WAIT)
         # Our own requests may queue behind this one, so its allowance excuses their silence too.
         self._excused[call] = call.started + patience + self._unstreamed_seconds(call)
         seen: str | None = None

@@ -14,7 +14,7 @@ _EXPLAINED_BY = {
     "thinking_switch_ignored": (*_MISROUTED, "thinking_default_wrong"),
     "schema_suppresses_reasoning": (*_MISROUTED, "reasoning_leaked"),
     "reasoning_budget_ignored": ("reasoning_leaked",),
-    "tool_call_missing": ("reasoning_dropped",),
+    "tool_call_missing": _MISROUTED,
 }
 _BASIC_PROBES = ("identity", "answers", "embed", "rerank", "survival")
 _USELESS = ("unreachable", "generation_hung", "server_error", "garbage_output", "wrong_answer")

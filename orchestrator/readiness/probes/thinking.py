@@ -74,6 +74,7 @@ def _thinking_tokens(reply: Reply) -> int:
 def cap(probe: Probe) -> str:
     session, expected = probe.session, probe.session.expected
     limit = expected.server_reasoning_budget or TEST_CAP
+    allowed = 1.1 * limit + UNSEEN_TOKENS
     fields: dict[str, dict[str, Any]] = {
         "llamacpp": {"thinking_budget_tokens": limit, "reasoning_budget_tokens": limit},
         "sglang": {"custom_params": {"thinking_budget": limit}},
@@ -83,9 +84,11 @@ def cap(probe: Probe) -> str:
     )
 
     def within_cap(request: Request, reply: Reply) -> Fault | None:
-        if (spent := _thinking_tokens(reply)) <= 1.1 * limit + UNSEEN_TOKENS:
+        if (spent := _thinking_tokens(reply)) <= allowed:
             return None
         return Fault("reasoning_budget_ignored", f"With a cap of {limit}, the model thought for {spent} tokens.", reply)
 
     reply = probe.ask(Request(session.known[0], thinking=True, extra=extra), within_cap, attempts=2)
-    return f"With a cap of {limit}, the model thought for {_thinking_tokens(reply)} tokens."
+    summary = f"With a cap of {limit}, the model thought for {_thinking_tokens(reply)} tokens."
+    free = session.answers.get((session.known[0], True), reply)
+    return summary if _thinking_tokens(free) > allowed else f"{summary} It thinks too briefly to show the cap at work."

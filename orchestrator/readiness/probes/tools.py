@@ -46,9 +46,9 @@ def tools(probe: Probe) -> str:
     if len(faults) == len(paths):
         raise faults[0]
     # One path works. A model that only sometimes chooses the tool says nothing against the other.
-    if faults and faults[0].code == "tool_call_unparsed":
-        bad = "whole" if outcomes[0] else "streamed"
-        raise Fault("stream_mismatch", f"Only when {bad}: {faults[0].message}", faults[0].reply, faults[0].said)
-    if faults and faults[0].code != "tool_call_missing":
-        raise faults[0]
+    if faults and (fault := faults[0]).code != "tool_call_missing":
+        fault.message = f"Only when {'not ' if outcomes[0] else ''}streamed: {fault.message}"
+        if fault.code == "tool_call_unparsed" and not outcomes[0]:
+            fault.code = "stream_mismatch"
+        raise fault
     return "A tool call came back parsed, with valid arguments."

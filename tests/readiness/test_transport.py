@@ -1,0 +1,220 @@
+"""Servers that hang, break or flood each give a finding, and nothing that they send can do harm."""
+
+import itertools
+import json
+import socket
+import subprocess
+import threading
+import time
+import tracemalloc
+
+import pytest
+
+import orchestrator
+from orchestrator.errors import OrchestrateError
+from orchestrator.readiness import Expectations, is_answering, of_no_use, run_probes, session, take_pulse
+from orchestrator.readiness.client import post_json
+from orchestrator.text import MIB, Redactor
+from tests.readiness.simulator import Raw, Said, error, event, found, probed, simulate
+
+
+def forever(chunk, first=b"", pause=0.02):
+    yield first
+    while True:
+        time.sleep(pause)
+        yield chunk
+
+
+@pytest.fixture
+def closed_port():
+    with socket.socket() as held:
+        held.bind(("127.0.0.1", 0))
+        yield f"http://127.0.0.1:{held.getsockname()[1]}"
+
+
+BROKEN = {
+    "truncated JSON": lambda: Raw(b'{"choices": [{"message": {"content": "9'),
+    "body shorter than promised": lambda: Raw(b'{"choi', headers={"Content-Length": "500"}),
+    "HTML error page": lambda: Raw("<html><h1>502 Bad Gateway</h1></html>", 502),
+    "HTML under 200": lambda: Raw("<html>Sign in</html>"),
+    "redirect": lambda: Raw("", 302, {"Location": "/login"}),
+    "empty body": Raw,
+    "JSON of another shape": lambda: Raw({"choices": "none"}),
+    "deeply nested JSON": lambda: Raw("[" * 100_000),
+    "stream cut off": lambda: Raw(event({"content": "9"})),
+    "broken event": lambda: Raw(b'data: {"choices": [\n\n'),
+    "aborted": lambda: Raw(event({"content": "9"}, "abort")),
+    "endless stream": lambda: Raw(event({"reasoning": f"and so {number} "}) for number in itertools.count()),
+    "endless empty events": lambda: Raw(itertools.repeat(event(padding="x" * 100_000))),
+}
+
+
+@pytest.mark.parametrize("reply", BROKEN.values(), ids=BROKEN)
+def test_a_broken_reply(reply):
+    assert found(probed(lambda asked, said: reply())) == ["error server_error"]
+
+
+@pytest.mark.parametrize("start", [b'{"choices": [{"message": {"content": "', b'data: {"choices": "'])
+def test_100_mb_is_not_read_into_memory(start):
+    def flood(asked, said):
+        return Raw(itertools.chain([start], itertools.repeat(b"x" * MIB, 100)))
+
+    probed()  # Imports are not the reply's memory.
+    tracemalloc.start()
+    try:
+        readiness = probed(flood)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert found(readiness) == ["error server_error"]
+    assert peak < 50 * MIB
+
+
+HUNG = {
+    "case 18: only the role arrives, then pings": lambda: Raw(forever(b": ping\n\n", event({"role": "assistant"}))),
+    "stalls in mid-stream": lambda: Raw(forever(b"", event({"content": "The"}))),
+    "a body that trickles for ever": lambda: Raw(forever(b" ", b'{"choices"')),
+}
+
+
+@pytest.mark.parametrize("reply", HUNG.values(), ids=HUNG)
+def test_a_hang(reply):
+    with simulate(lambda asked, said: reply()) as server:
+        readiness = server.probe(timeout=0.5)
+    assert found(readiness) == ["error generation_hung"]
+    assert of_no_use(readiness)
+
+
+@pytest.mark.parametrize("good_replies", [2, 4])
+def test_case_17_a_deadlock_after_good_replies_while_the_queue_grows(good_replies):
+    waiting = itertools.count()
+
+    def metrics(body):
+        return Raw(f"vllm:num_requests_waiting {next(waiting)}\nvllm:generation_tokens_total 31\n")
+
+    def behave(asked, said):
+        return said if asked.number <= good_replies else Raw(forever(b""))
+
+    readiness = probed(behave, {"/metrics": metrics}, timeout=0.5)
+    assert found(readiness) == ["error generation_hung"]
+    assert of_no_use(readiness)
+
+
+def test_a_server_that_stays_busy_is_inconclusive(monkeypatch):
+    monkeypatch.setattr(session, "SHORTEST_BUSY_WAIT", 0.1)
+    monkeypatch.setattr(session, "BUSY_TIMEOUTS", 1.5)
+    count = itertools.count()
+    routes = {"/metrics": lambda body: Raw(f"vllm:generation_tokens_total {next(count)}\n")}
+    for behave in lambda asked, said: Raw(forever(b"")), lambda asked, said: error(429, "full"):
+        readiness = probed(behave, routes, timeout=0.6)
+        assert (readiness.verdict, found(readiness)) == ("inconclusive", ["warning server_busy"])
+
+
+def test_nothing_listens(closed_port):
+    readiness = orchestrator.probe(closed_port)
+    assert found(readiness) == ["error unreachable"]
+    assert of_no_use(readiness)
+    assert not is_answering(closed_port, None)
+    assert not take_pulse(closed_port, "sim", None, 5).reachable
+
+
+def test_cancelling_ends_a_wait():
+    cancelled = threading.Event()
+
+    def behave(asked, said):
+        cancelled.set()
+        return Raw(forever(b""))
+
+    with simulate(behave) as server:
+        readiness = run_probes(server.url, Expectations(token_timeout=3600), cancelled=cancelled)
+    assert (readiness.verdict, found(readiness)) == ("inconclusive", [])
+
+
+def test_loopback_skips_the_proxy(monkeypatch, closed_port):
+    for name in ("http_proxy", "all_proxy"):
+        monkeypatch.setenv(name, closed_port)
+    monkeypatch.setenv("no_proxy", "")
+    assert probed().ready
+
+
+@pytest.mark.parametrize("padding", range(90, 400, 61))
+def test_secrets_are_redacted_before_text_is_clipped(padding):
+    def echo(asked, said):
+        return Said("wrong " + " ".join(map(str, range(100, 100 + padding // 4))) + " key-Zq7xW \ud800 hf_Zq7xW" * 3)
+
+    with simulate(echo, key="key-Zq7xW") as server:
+        readiness = run_probes(server.url, Expectations(), api_key="key-Zq7xW", redact=Redactor(["hf_Zq7xW"]))
+    assert "[redacted]" in readiness.model_dump_json()
+    assert "Zq" not in readiness.model_dump_json()
+
+
+def test_the_curl_of_a_finding_sends_the_same_request():
+    def behave(asked, said):
+        return Said("No.") if "mill" in asked.text or "$(" in asked.text else said
+
+    for options in {"long_prompt": 500}, {"questions": [{"ask": "It's $(false) `x`", "expect": "y"}]}:
+        with simulate(behave, key="k3y") as server:
+            command = server.probe(api_key="k3y", **options).findings[0].curl
+            earlier = [asked.body for asked in server.asked]
+            environment = {"ORCHESTRATE_API_KEY": "k3y", "PATH": "/usr/bin:/bin"}
+            subprocess.run(command, shell=True, env=environment, check=True, capture_output=True, timeout=30)
+        assert len(server.asked) == len(earlier) + 1
+        assert server.asked[-1].body in earlier
+
+
+@pytest.mark.parametrize(
+    ("engine", "statuses", "answering"),
+    [
+        ("vllm", {}, True),
+        ("llamacpp", {"/v1/models": 503}, False),
+        ("vllm", {"/v1/models": 401}, True),
+        ("sglang", {"/ready": 503, "/health": 200}, False),
+        ("sglang", {"/ready": 200, "/health": 503}, True),
+        ("sglang", {"/health": 503}, False),
+        ("sglang", {"/health": 200}, True),
+        ("local", {"/readiness": 503, "/health": 200}, False),
+    ],
+)
+def test_is_answering(engine, statuses, answering):
+    routes = {path: lambda body, status=status: Raw("", status) for path, status in statuses.items()}
+    with simulate(routes=routes, engine=engine) as server:
+        assert is_answering(server.url, None) is answering
+
+
+def test_a_pulse():
+    def pulse(routes=None, key=None):
+        with simulate(routes=routes, key=key) as server:
+            taken = take_pulse(server.url, "sim", None, 30)
+        return taken.reachable, taken.generated, taken.refused, taken.activity
+
+    assert pulse() == (True, True, False, None)
+    assert pulse(key="secret") == (True, False, True, None)
+    assert pulse({"/v1/chat/completions": lambda body: error(500, "dead")}) == (True, False, False, None)
+    embedding = {
+        "/v1/chat/completions": lambda body: error(404, "no"),
+        "/v1/embeddings": lambda body: Raw({"data": [{"embedding": [0.5]}]}),
+    }
+    assert pulse(embedding) == (True, True, False, None)
+
+
+def test_only_work_moves_a_pulses_activity():
+    state = {"vllm:num_requests_waiting": 0, "vllm:kv_cache_usage_perc": 0.1, "vllm:prompt_tokens_total": 5}
+    routes = {"/metrics": lambda body: Raw("".join(f'{name}{{engine="0"}} {value}\n' for name, value in state.items()))}
+    with simulate(routes=routes) as server:
+        moved = []
+        for name in state:
+            before = take_pulse(server.url, "sim", None, 30).activity
+            state[name] += 1
+            moved.append(take_pulse(server.url, "sim", None, 30).activity != before)
+    assert moved == [False, True, True]
+
+
+def test_a_webhook_never_shows_its_address(closed_port):
+    received = []
+    with simulate(routes={"/hook?t=1": lambda body: received.append(body) or Raw("", 204)}) as server:
+        post_json(f"{server.url}/hook?t=1", {"text": "ready"}, 30)
+        for url in f"{server.url}/s3cret", f"{closed_port}/s3cret", "s3cret", "http://[s3cret":
+            with pytest.raises(OrchestrateError) as raised:
+                post_json(url, {}, 30)
+            assert "s3cret" not in json.dumps(vars(raised.value))
+    assert received == [{"text": "ready"}]
