@@ -16,6 +16,10 @@ def printable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
+def without_colours(text: str) -> str:
+    return re.sub(r"\x1b\[[0-9;?]*[A-Za-z]", "", text)
+
+
 def gib(size: float) -> str:
     return f"{size / GIB:.1f} GiB"
 
@@ -25,6 +29,10 @@ def duration(seconds: float) -> str:
         return f"{seconds:.1f} s"
     minutes, rest = divmod(round(seconds), 60)
     return f"{minutes} min {rest} s" if minutes else f"{rest} s"
+
+
+def authority(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 class Redactor:
@@ -38,3 +46,11 @@ class Redactor:
         for form in self._forms:
             text = text.replace(form, REDACTED)
         return text
+
+    def within(self, data: object) -> object:
+        """The same JSON data, with every text in it redacted."""
+        if isinstance(data, dict):
+            return {key: self.within(value) for key, value in data.items()}
+        if isinstance(data, list | tuple):
+            return [self.within(item) for item in data]
+        return self(data) if isinstance(data, str) else data

@@ -1,14 +1,16 @@
 """The list of commands."""
 
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
 
 from orchestrator import __version__
-from orchestrator.cli.probe import probe
-from orchestrator.cli import files
+from orchestrator.cli import deploy, files, records, rehearse, running
+from orchestrator.cli.autostart import autostart
 from orchestrator.cli.explain import explain
 from orchestrator.cli.init import init
+from orchestrator.cli.probe import probe
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -37,10 +39,11 @@ def orchestrate(
     """
 
 
-app.command()(files.validate)
-app.command("list")(files.list_recipes)
-app.command("import")(files.import_recipe)
-app.command()(files.schema)
-app.command()(explain)
-app.command()(probe)
-app.command()(init)
+_COMMANDS: tuple[Callable[..., None], ...] = (
+    *(init, deploy.up, rehearse.plan, files.validate, files.list_recipes),
+    *(running.status, running.logs, running.down, deploy.attach, deploy.cancel, deploy.rollback, deploy.check, probe),
+    *(records.history, records.report, records.diff, rehearse.doctor, rehearse.pull, explain),
+    *(files.import_recipe, files.schema, autostart),
+)
+for command in _COMMANDS:
+    app.command(command.__name__.partition("_")[0])(command)

@@ -22,6 +22,8 @@ def _recipe_names(incomplete: str) -> list[str]:
 
 
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+Yes = Annotated[bool, typer.Option("-y", "--yes", help="Do not ask.")]
+Alongside = Annotated[bool, typer.Option("--alongside", help="Leave what runs on the GPUs, and fit in beside it.")]
 InventoryOption = Annotated[
     str | None,
     typer.Option(

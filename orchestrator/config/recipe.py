@@ -145,6 +145,10 @@ class Recipe(Section):
         return next((self.args[name] for name in names if name in self.args), None)
 
     @property
+    def image(self) -> str | None:
+        return self.container.image if self.container else None
+
+    @property
     def node_count(self) -> int:
         return self.nodes if isinstance(self.nodes, int) else len(self.nodes)
 

@@ -6,6 +6,7 @@ from orchestrator.config.inventory import Inventory, Node
 from orchestrator.config.recipe import Recipe
 from orchestrator.errors import Refusal
 from orchestrator.model import Value
+from orchestrator.text import authority
 
 
 class File(Value):
@@ -61,6 +62,14 @@ class Spec(Value):
         if missing := [name for name in wanted if name not in have]:
             raise Refusal(f"{self.name} needs the node {', '.join(missing)}.", fix, code="unknown_node")
         return tuple(have[name] for name in wanted)
+
+    @property
+    def endpoint(self) -> str:
+        host = self.inventory.listen
+        if host in ("0.0.0.0", "::"):
+            destination = self.inventory.destination(self.nodes[0])
+            host = destination.host if destination else "127.0.0.1"
+        return f"http://{authority(host, self.recipe.port)}/v1"
 
     @property
     def secret_names(self) -> tuple[str, ...]:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 
 from orchestrator.config.recipe import Ray
 from orchestrator.engines.base import Seat
-from orchestrator.engines.sglang import authority
+from orchestrator.text import authority
 
 TOKEN = "RAY_AUTH_TOKEN"
 JOIN_SECONDS = 300

@@ -4,6 +4,7 @@ import json
 from collections.abc import Sequence
 
 from orchestrator.engines.base import Engine, Seat, argparse_words
+from orchestrator.text import authority
 
 ROUTER_KEY_VARIABLE = "ORCHESTRATE_ROUTER_KEY"
 _KEY_FILE = "api-key.yaml"
@@ -37,10 +38,6 @@ def router_command(seat: Seat, servers: Sequence[Seat]) -> list[str]:
     own = {"prometheus-host": "127.0.0.1", "prometheus-port": str(seat.rendezvous_port)}
     args = own | {"worker-startup-check-interval": "1"} | seat.args
     return [*words, *argparse_words(args), "--host", seat.host, "--port", str(seat.port)]
-
-
-def authority(host: str, port: int) -> str:
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 ENGINE = Engine(

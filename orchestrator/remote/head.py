@@ -48,7 +48,7 @@ class Head(ABC):
     def ensure_workers(self, *, again: bool = False) -> None:
         """Lets the head log in to the workers. One that cannot be reached is left for the caller to find."""
         arranged = {} if again else self._arranged_workers()
-        described = {node: self._describe(node) for node in self.inventory.nodes[1:]}
+        described = {node: self._describe(node) for node in self.inventory.nodes[1:] if node.ssh}
         if pending := {node: text for node, text in described.items() if arranged.get(node.name) != text}:
             from orchestrator.remote.access import arrange
 
@@ -135,12 +135,12 @@ class FarHead(Head):
 @contextmanager
 def connect(inventory: Inventory, note: Note) -> Iterator[Head]:
     """`note` hears of whatever had to be changed to get there. A failure to get there is raised by the first call."""
-    if unnamed := [node.name for node in inventory.nodes[1:] if node.ssh is None]:
-        message = f"{unnamed[0]} has no `ssh`, so the head cannot reach it."
-        raise Refusal(message, "Give it one in the inventory; only the first node may go without.", code="bad_file")
     shell = shell_from_here(inventory, inventory.head)
     if isinstance(shell, LocalShell):
         yield ThisMachine(inventory, note)
-    else:
-        with closing(FarHead(inventory, note, shell)) as head:
-            yield head
+        return
+    if unnamed := [node.name for node in inventory.nodes if node.ssh is None]:
+        message = f"{unnamed[0]} has no `ssh`, so the head cannot reach it."
+        raise Refusal(message, "Give it one in the inventory, or run the command on the head.", code="bad_file")
+    with closing(FarHead(inventory, note, shell)) as head:
+        yield head

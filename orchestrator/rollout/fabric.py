@@ -35,14 +35,14 @@ def _link(address: str, facts: Facts, node_count: int) -> Link:
         return Link(interface.name)
     own = next((device for device in usable if device.netdev == interface.name), None)
     # In a mesh no fast subnet reaches every node, so `interconnect` is on another network.
-    mesh = own is None and node_count > 2 and len({_port(device) for device in usable}) > 1
+    mesh = own is None and node_count > 2 and len({physical_port(device) for device in usable}) > 1
     if not mesh:
-        usable = [device for device in usable if _port(device) == _port(own or usable[0])]
+        usable = [device for device in usable if physical_port(device) == physical_port(own or usable[0])]
     ordered = sorted(usable, key=lambda device: (device != own, "P" in device.name, device.name))
     return Link(interface.name, tuple(device.name for device in ordered), mesh)
 
 
-def _port(device: RdmaDevice) -> str:
+def physical_port(device: RdmaDevice) -> str:
     """One cable brings up two devices, one on each PCIe link. They share the PCI function in their names."""
     match = re.search(r"f(\d+)(?:np\d+)?$", device.netdev)
     return match[1] if match else ""

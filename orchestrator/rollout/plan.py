@@ -45,6 +45,10 @@ class Stop(Stopped):
     confirm: bool = False
     """Neither ours nor listed under `evict`, so a terminal asks first."""
 
+    @property
+    def key(self) -> str:
+        return f"{self.node}/{self.name}"
+
 
 class Copy(Value):
     what: Literal["image", "weights"]

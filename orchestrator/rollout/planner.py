@@ -135,7 +135,7 @@ class _Builder:
         env = {name: value for name, value in (own | spec.recipe.env | dict(slot.env)).items() if value}
         secrets = self._secret_variables(seat)
         command, ray_start, files = self._start(seat, facts)
-        venv = spec.recipe.process and spec.recipe.process.venv and on_node(spec.recipe.process.venv, facts)
+        venv = on_node(spec.recipe.process.venv or "", facts) if spec.recipe.process else None
         files["prepare.sh"] = entry.prepare_script(spec, venv, secrets, env)
         if spec.recipe.ray:
             files |= ray.files({*own, *environment.STALE_IN_IMAGES, "VLLM_API_KEY"})

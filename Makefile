@@ -1,0 +1,54 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+READY := $(VENV)/.installed
+PYTEST := $(BIN)/python -m pytest
+
+.PHONY: demo demo-deps test lint test-lab test-slow faults bench lab-up lab-down lab-demo lock
+
+$(READY): requirements-dev.txt pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("This needs Python 3.11 or newer: make PYTHON=python3.12")'
+	$(PYTHON) -m venv $(VENV) || { $(PYTHON) -m venv --clear --without-pip $(VENV) && $(PYTHON) -m pip --python $(BIN)/python install -q pip; }
+	$(BIN)/python -m pip install -q --require-hashes -r requirements-dev.txt
+	$(BIN)/python -m pip install -q --no-deps -e .
+	@touch $@
+
+demo: $(READY)
+	@$(BIN)/python -m tests.lab.demo
+
+demo-deps: $(READY)
+	@$(BIN)/python -m tests.lab.demo --deps
+
+lint: $(READY)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+test: lint
+	$(PYTEST) -q -n auto --maxprocesses 4 --ignore tests/lab
+
+# The rest need root.
+test-lab: $(READY)
+	$(PYTEST) tests/lab -m "not slow" --durations 15
+
+test-slow: $(READY)
+	$(PYTEST) tests/lab -m slow --durations 15
+
+faults: $(READY)
+	$(PYTEST) tests/lab/test_faults.py -q -p tests.lab.fault_table
+
+bench: $(READY)
+	$(BIN)/python -m tests.lab.bench $(ROWS)
+
+lab-demo: $(READY)
+	@$(BIN)/python -m tests.lab.incident
+
+lab-up: $(READY)
+	$(BIN)/python -m tests.lab.rig up
+
+lab-down: $(READY)
+	$(BIN)/python -m tests.lab.rig down
+
+lock:
+	uv pip compile pyproject.toml --extra dev --universal --python-version 3.11 --generate-hashes \
+		--no-header --no-annotate -q -o requirements-dev.txt

@@ -1,0 +1,86 @@
+"""Stored files: written whole or not at all, and read with their format checked."""
+
+import errno
+import json
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import TypeVar
+
+from pydantic import ValidationError
+
+from orchestrator.errors import OrchestrateError, Refusal
+from orchestrator.model import Value
+from orchestrator.text import MIB
+
+Stored = TypeVar("Stored", bound=Value)
+FORMAT = 1
+_RESERVE_BYTES = MIB
+
+
+class Damaged(Refusal):
+    """A stored file is there but cannot be read."""
+
+
+def state_dir() -> Path:
+    # Not XDG_STATE_HOME: a login shell, an SSH command and a systemd unit must all arrive at the same folder.
+    return Path(os.environ.get("ORCHESTRATE_STATE") or Path.home() / ".local/state/orchestrate").absolute()
+
+
+def disk_full() -> OrchestrateError:
+    message = f"The disk that holds {state_dir()} on the head is full."
+    return OrchestrateError(message, "Free some space there. No earlier record was harmed.", code="disk_full")
+
+
+def keep_reserve() -> None:
+    """Sets space aside, so that a disk that fills up can still take a report and an order to stay down."""
+    reserve = state_dir() / "reserve"
+    if not reserve.exists():
+        with suppress(OSError):
+            reserve.write_bytes(os.urandom(_RESERVE_BYTES))
+
+
+def write_atomically(path: Path, text: str) -> None:
+    temporary = path.with_name(f".{path.name}.{os.getpid()}")
+    for last_try in (False, True):
+        try:
+            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with os.fdopen(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
+                file.write(text.encode(errors="replace"))
+                file.flush()
+                os.fsync(file.fileno())
+            break
+        except OSError as error:
+            temporary.unlink(missing_ok=True)
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            if last_try:
+                raise disk_full() from None
+            (state_dir() / "reserve").unlink(missing_ok=True)
+    temporary.replace(path)
+    folder = os.open(path.parent, os.O_RDONLY)
+    try:
+        os.fsync(folder)
+    finally:
+        os.close(folder)
+
+
+def save(path: Path, value: Value) -> None:
+    write_atomically(path, json.dumps(value.model_dump(mode="json"), indent=1) + "\n")
+
+
+def load(path: Path, model: type[Stored]) -> Stored | None:
+    """None if there is no such file."""
+    try:
+        content = json.loads(path.read_bytes())
+        written_as = content.get("format") if isinstance(content, dict) else None
+        if isinstance(written_as, int) and written_as > FORMAT:
+            message = f"{path} has format {written_as}; this orchestrate reads up to {FORMAT}."
+            raise Damaged(message, "Upgrade orchestrate.", code="newer_format")
+        return model.model_validate(content)
+    except FileNotFoundError:
+        return None
+    except (OSError, ValueError, RecursionError) as error:
+        reason = error.errors()[0]["msg"] if isinstance(error, ValidationError) else error
+        fix = "Restore it from a backup, or move it away. No other record is affected."
+        raise Damaged(f"{path} is damaged: {reason}", fix, code="damaged_record") from None

@@ -1,0 +1,151 @@
+"""The numbered, self-contained folders that rollouts leave on the head."""
+
+import shutil
+from collections.abc import Iterator, Mapping, Set
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import Literal
+
+from orchestrator import __version__
+from orchestrator.config.spec import Spec
+from orchestrator.errors import Refusal
+from orchestrator.model import Value
+from orchestrator.records.files import Damaged, Stored, disk_full, keep_reserve, load, save, state_dir, write_atomically
+from orchestrator.records.report import Report, Trigger, Verdict
+from orchestrator.text import MIB
+
+KEPT_RECORDS = 100
+_ROOM_FOR_A_RECORD = 2 * MIB
+
+
+class Job(Value):
+    """What was asked for."""
+
+    format: Literal[1] = 1
+    trigger: Trigger
+    user: str
+    started: datetime
+    restart: bool = False
+    restore_on_failure: bool = True
+    alongside: bool = False
+    approved: tuple[str, ...] | None = None
+    """Other people's servers that the user agreed to stop, as `node/name`. None where nobody could be asked."""
+    replays: int | None = None
+    """The recorded rollout whose pins are binding."""
+    spares: tuple[str, ...] = ()
+    """Deployments of ours that must stay."""
+    reason: str = ""
+    """Why an unattended rollout began."""
+
+    @property
+    def unattended(self) -> bool:
+        return self.trigger in ("boot", "repair")
+
+
+class _Secrets(Value):
+    format: Literal[1] = 1
+    values: dict[str, str] = {}
+
+
+@dataclass(frozen=True)
+class Record:
+    number: int
+
+    @property
+    def folder(self) -> Path:
+        return state_dir() / "records" / f"{self.number:06}"
+
+    @property
+    def events_file(self) -> Path:
+        return self.folder / "events.jsonl"
+
+    @property
+    def logs(self) -> Path:
+        return self.folder / "logs"
+
+    @property
+    def _secrets_file(self) -> Path:
+        # Outside the record, which people copy and share.
+        return state_dir() / "secrets" / f"{self.number:06}.json"
+
+    def _required(self, name: str, model: type[Stored]) -> Stored:
+        if (value := load(self.folder / name, model)) is not None:
+            return value
+        if self.folder.exists():
+            raise Damaged(f"{self.folder / name} is missing.", "No other record is affected.", code="damaged_record")
+        raise Refusal(f"There is no rollout {self.number}.", "`orchestrate history` lists them.", code="no_such_record")
+
+    def job(self) -> Job:
+        return self._required("job.json", Job)
+
+    def spec(self) -> Spec:
+        return self._required("spec.json", Spec)
+
+    def secrets(self) -> dict[str, str]:
+        return (load(self._secrets_file, _Secrets) or _Secrets()).values
+
+    def report(self) -> Report:
+        """A rollout that has written none is reported as interrupted."""
+        summary = "It ended without a verdict: its runner was killed, or the head went down."
+        return load(self.folder / "report.json", Report) or self.bare_report("interrupted", summary)
+
+    def bare_report(self, verdict: Verdict, summary: str) -> Report:
+        job, spec = self.job(), self.spec()
+        return Report(
+            number=self.number,
+            deployment=spec.name,
+            verdict=verdict,
+            summary=summary,
+            trigger=job.trigger,
+            user=job.user,
+            tool_version=__version__,
+            started=job.started,
+            seconds=0,
+            engine=spec.recipe.engine,
+            model=spec.recipe.model,
+            revision=spec.pins.revision,
+            image=spec.recipe.image,
+        )
+
+    def save(self, name: str, value: Value) -> None:
+        save(self.folder / f"{name}.json", value)
+
+    def save_report(self, report: Report) -> None:
+        from orchestrator.records.markdown import render_markdown
+
+        self.save("report", report)
+        write_atomically(self.folder / "report.md", render_markdown(report))
+
+    def remove(self) -> None:
+        self._secrets_file.unlink(missing_ok=True)
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+
+def newest_first() -> Iterator[Record]:
+    names = (folder.name for folder in (state_dir() / "records").glob("*"))
+    return map(Record, sorted((int(name) for name in names if name.isdecimal()), reverse=True))
+
+
+def create_record(job: Job, spec: Spec, secrets: Mapping[str, str]) -> Record:
+    """The caller holds the lock."""
+    records = state_dir() / "records"
+    if shutil.disk_usage(records if records.exists() else state_dir()).free < _ROOM_FOR_A_RECORD:
+        full = disk_full()
+        raise Refusal(full.message, full.fix, code=full.code)
+    keep_reserve()
+    record = Record(next(newest_first(), Record(0)).number + 1)
+    # Built under another name, so that a record is never seen half made.
+    draft = records / ".draft"
+    save(record._secrets_file, _Secrets(values=dict(secrets)))
+    save(draft / "job.json", job)
+    save(draft / "spec.json", spec)
+    (draft / "logs").mkdir(exist_ok=True)
+    draft.rename(record.folder)
+    return record
+
+
+def prune(needed: Set[int]) -> None:
+    for record in list(newest_first())[KEPT_RECORDS:]:
+        if record.number not in needed:
+            record.remove()

@@ -1,0 +1,102 @@
+"""`down` and `logs`, on the head."""
+
+import threading
+from collections import deque
+from contextlib import suppress
+
+from orchestrator.config.inventory import Inventory
+from orchestrator.errors import OrchestrateError, Refusal
+from orchestrator.findings import Finding
+from orchestrator.nodes import runtimes
+from orchestrator.nodes.cluster import Cluster, each, try_each
+from orchestrator.nodes.facts import Facts, Instance
+from orchestrator.records.events import Emit, Event
+from orchestrator.records.files import state_dir
+from orchestrator.records.state import load_state, save_state
+from orchestrator.records.store import Record, newest_first
+from orchestrator.rollout.evict import redactor_for, save_logs
+from orchestrator.rollout.logs import read_log, read_log_within
+from orchestrator.rollout.status import instances_in, look_at
+from orchestrator.rollout.teardown import remove_ranks
+from orchestrator.rollout.turn import take_turn
+
+
+def down(inventory: Inventory, name: str | None, everything: bool, user: str) -> tuple[list[str], list[Finding]]:
+    """Gives the deployments that were stopped, and an error for each node where one may be left."""
+    with take_turn(user, "stopping a deployment"), Cluster(inventory, state_dir()) as cluster:
+        state, seen = load_state(), look_at(cluster, (node.name for node in inventory.nodes))
+        present = list(dict.fromkeys([*state.wanted, *(instance.deployment for instance in instances_in(seen))]))
+        if name and name not in present and name not in state.deployments:
+            known = f"What runs: {', '.join(present)}." if present else "Nothing runs."
+            raise Refusal(f"There is no deployment named {name}.", known, code="not_running")
+        if not name and not everything and len(present) > 1:
+            raise Refusal(
+                f"Several deployments run: {', '.join(present)}.", "Name one, or pass --all.", code="ambiguous"
+            )
+        names = [found for found in present if name in (None, found)]
+        # The intent goes first: whatever happens next, no repair may bring these back.
+        save_state(state.stopped(names))
+        ranks = [instance for instance in instances_in(seen) if instance.deployment in names]
+        for stopped in names:
+            folder = Record(state.of(stopped).current or 0).logs / "stopped"
+            save_logs(cluster, [rank for rank in ranks if rank.deployment == stopped], folder, ())
+
+        def clear(node: str) -> None:
+            facts = seen[node]
+            if not isinstance(facts, Facts):
+                raise facts
+            remove_ranks(cluster, facts, (rank for rank in ranks if rank.node == node))
+            if facts.containers is None and any(state.of(stopped).in_docker for stopped in names):
+                raise OrchestrateError(f"{node}: Docker did not answer.", code="docker_unavailable", node=node)
+
+        nodes = {node for stopped in names for node in state.of(stopped).ranks.values() if node in seen}
+        outcomes = try_each(sorted(nodes | {rank.node for rank in ranks}), clear)
+        again = {"fix": "It will not be relaunched. Run `orchestrate down` again once the node answers."}
+        return names, [Finding.from_error(error).model_copy(update=again) for error in outcomes.values() if error]
+
+
+def logs(inventory: Inventory, name: str | None, lines: int | None, follow: bool, emit: Emit) -> None:
+    """The running ranks' logs, or else those that the newest rollout saved."""
+    with Cluster(inventory, state_dir()) as cluster:
+        seen = look_at(cluster, (node.name for node in inventory.nodes))
+        ranks = [instance for instance in instances_in(seen) if name in (None, instance.deployment)]
+        if len(names := sorted({rank.deployment for rank in ranks})) > 1:
+            raise Refusal(f"Several deployments run: {', '.join(names)}.", "Name one.", code="ambiguous")
+        for node, facts in seen.items():
+            if isinstance(facts, OrchestrateError):
+                emit(Event(kind="note", subject=node, text=facts.message))
+
+        def show(rank: Instance) -> None:
+            shell, redact = cluster[rank.node], redactor_for(rank, ())
+            command = runtimes.log_command(rank.runtime, rank.handle, follow=follow, lines=lines)
+            endless = read_log(shell.follow(command), redact, threading.Event()) if follow else None
+            for block in endless or read_log_within(shell, command, redact, 600):
+                emit(Event(kind="log", subject=rank.rank, text=block))
+
+        if follow:
+            each(ranks, show)
+        for rank in () if follow else ranks:
+            show(rank)
+    if not ranks:
+        record = _newest_with_logs(name)
+        emit(Event(kind="note", text=f"No rank is there now. These logs were saved by rollout {record.number}."))
+        recorded_logs(record.number, lines, emit)
+
+
+def _newest_with_logs(name: str | None) -> Record:
+    for record in newest_first():
+        with suppress(Refusal):
+            if any(record.logs.glob("*.log")) and name in (None, record.spec().name):
+                return record
+    raise Refusal("There are no logs yet.", "`orchestrate up RECIPE` starts a deployment.", code="not_running")
+
+
+def recorded_logs(number: int, lines: int | None, emit: Emit) -> None:
+    record = Record(number)
+    record.job()  # Refuses a number that was never recorded.
+    for path in sorted(record.logs.glob("*.log")):
+        with path.open(encoding="utf-8", errors="replace") as file:
+            if lines:
+                emit(Event(kind="log", subject=path.stem, text="".join(deque(file, lines))))
+            while block := file.readlines(1 << 16):
+                emit(Event(kind="log", subject=path.stem, text="".join(block)))

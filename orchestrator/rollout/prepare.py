@@ -1,0 +1,159 @@
+"""Everything before the first change. The old model still serves, and a refusal here costs nothing."""
+
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+from orchestrator.config.secrets import secret_path
+from orchestrator.config.spec import Pins, Spec
+from orchestrator.errors import OrchestrateError, Refusal
+from orchestrator.findings import Finding, errors_in
+from orchestrator.nodes.cluster import Cluster, try_each
+from orchestrator.nodes.facts import Facts
+from orchestrator.nodes.gather import gather
+from orchestrator.records.events import Emit
+from orchestrator.records.files import state_dir
+from orchestrator.records.state import Deployment, State
+from orchestrator.records.store import Job, Record
+from orchestrator.rollout import preflight, staging
+from orchestrator.rollout.assess import Assessment, assess
+from orchestrator.rollout.context import Context
+from orchestrator.rollout.planner import fingerprint
+
+_FACTS_GO_STALE_SECONDS = 5
+_BOOKKEEPING = ("sudo_required", "missing_secret", "name_in_use")
+
+
+@dataclass(frozen=True)
+class Prepared:
+    context: Context
+    assessment: Assessment
+    findings: Sequence[Finding]
+    unchanged: bool = False
+
+
+def look_around(spec: Spec, cluster: Cluster, secrets: Mapping[str, str], state: State, emit: Emit) -> Context:
+    needed = [spec.inventory.head.name, *(node.name for node in spec.nodes)]
+    holding = [node for name in state.wanted for node in state.of(name).ranks.values() if node in cluster]
+    facts: dict[str, Facts] = {}
+    for node, found in try_each(dict.fromkeys([*needed, *holding]), lambda node: gather(cluster[node])).items():
+        if not isinstance(found, OrchestrateError):
+            facts[node] = found
+        elif node in needed:
+            raise Refusal(found.message, found.fix, code=found.code, node=node)
+    return Context(spec, cluster, facts, secrets, state_dir(), emit)
+
+
+def known_pins(spec: Spec, deployment: Deployment) -> Pins | None:
+    """What the recipe's image and model meant for this deployment so far. Only `pull --refresh` moves them."""
+    recipe = spec.recipe
+    earlier: list[tuple[str | None, tuple[str, str | None], Pins]] = []
+    if fresh := deployment.refreshed:
+        earlier.append((fresh.image, (fresh.model, fresh.revision), fresh.pins))
+    in_use = deployment.current if deployment.wanted and deployment.verdict != "failed" else None
+    for number in dict.fromkeys(filter(None, (in_use, deployment.last_good))):
+        with suppress(Refusal):
+            old = Record(number).spec()
+            earlier.append((old.recipe.image, (old.recipe.model, old.recipe.revision), old.pins))
+    images = next((pins.images for name, _, pins in earlier if name == recipe.image), {})
+    weights = next((pins for _, model, pins in earlier if model == (recipe.model, recipe.revision)), Pins())
+    return weights.model_copy(update={"images": images}) if earlier else None
+
+
+def with_pins(context: Context, pins: Pins) -> Context:
+    return replace(context, spec=context.spec.model_copy(update={"pins": pins}))
+
+
+def is_running(context: Context, deployment: Deployment) -> bool:
+    """Whether a complete set of ranks runs this very spec, with these very secrets."""
+    spec = context.spec
+    ranks = [found for facts in context.facts.values() for found in facts.instances if found.deployment == spec.name]
+    if not ranks or {rank.rank for rank in ranks} != deployment.ranks.keys() or deployment.current is None:
+        return False
+    if {(rank.running, rank.rollout, rank.fingerprint) for rank in ranks} != {
+        (True, ranks[0].rollout, fingerprint(spec))
+    }:
+        return False
+    with suppress(Refusal):
+        theirs = Record(deployment.current).secrets()
+        return all(theirs.get(name) == context.secrets.get(name) for name in spec.secret_names)
+    return False
+
+
+def prepare(context: Context, job: Job, state: State, number: int, *, fetch: bool = True) -> Prepared:
+    """With `fetch` off, nothing is staged and the checks cover what is already there."""
+    began, deployment, replaying = time.monotonic(), state.of(context.spec.name), job.replays is not None
+    known = context.spec.pins if replaying else known_pins(context.spec, deployment)
+
+    def assessed() -> Assessment:
+        return assess(context.spec, context.facts, number, alongside=job.alongside, spares=set(job.spares))
+
+    def running_as(pins: Pins | None) -> bool:
+        return fetch and not job.restart and pins is not None and is_running(with_pins(context, pins), deployment)
+
+    if replaying and running_as(known):
+        return Prepared(context, assessed(), (), unchanged=True)
+    staged: tuple[Pins, list[Finding]] | None = None
+    if running_as(known):
+        staged = staging.stage(context, known)
+        if running_as(staged[0]):
+            context = with_pins(context, staged[0])
+            return Prepared(context, assessed(), staged[1], unchanged=True)
+
+    assessment = assessed()
+    findings = [*_missing_secrets(context), *preflight.check_nodes(context, assessment.plan)]
+    if fetch and not staged and not errors_in(_waived(context.spec, [*findings, *assessment.plan.findings])):
+        staged = staging.stage(context, known, exact=replaying)
+    if not staged:
+        staged = (Pins(), [])
+        with suppress(OrchestrateError):
+            staged = (staging.preview(context, known)[0], [])
+    context = with_pins(context, staged[0])
+    assessment = assessed()
+    # A replayed spec has passed already, and its checks would only prolong the outage.
+    if not replaying:
+        staying = {node: sum(found.staying_memory.values()) for node, found in assessment.surveys.items()}
+        findings += preflight.check_launch(context, assessment.plan, staying=staying)
+    if fetch and time.monotonic() - began > _FACTS_GO_STALE_SECONDS:
+        context = look_around(context.spec, context.cluster, context.secrets, state, context.emit)
+        assessment = assessed()
+    findings = _waived(context.spec, [*assessment.plan.findings, *findings, *staged[1]])
+    return Prepared(context, assessment, [*findings, *_unapproved(assessment, job)])
+
+
+def _missing_secrets(context: Context) -> list[Finding]:
+    return [
+        Finding(
+            code="missing_secret",
+            severity="error",
+            message=f"The secret {name} is not set, or is empty.",
+            fix=f"Export {name}, or save it as secrets/{secret_path(name).name} in your config folder with mode 600.",
+        )
+        for name in context.spec.secret_names
+        if not context.secrets.get(name)
+    ]
+
+
+def _waived(spec: Spec, findings: Sequence[Finding]) -> list[Finding]:
+    waivable = set(spec.recipe.waive) - set(_BOOKKEEPING)
+    return [
+        f.model_copy(update={"severity": "warning", "message": f"{f.message} (waived)"})
+        if f.severity == "error" and f.code in waivable
+        else f
+        for f in findings
+    ]
+
+
+def _unapproved(assessment: Assessment, job: Job) -> list[Finding]:
+    return [
+        Finding(
+            code="not_confirmed",
+            severity="error",
+            node=stop.node,
+            message=f"{stop.name} appeared on {stop.node} after you were asked what may be stopped.",
+            fix="Run the command again.",
+        )
+        for stop in assessment.plan.stops
+        if stop.confirm and job.approved is not None and stop.key not in job.approved
+    ]

@@ -1,0 +1,76 @@
+"""`plan`, `doctor` and `pull`: a rollout's first phase alone."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from orchestrator.config.inventory import Inventory
+from orchestrator.config.recipe import Container, Recipe
+from orchestrator.config.spec import Pins, Spec
+from orchestrator.findings import Finding
+from orchestrator.nodes.cluster import Cluster
+from orchestrator.records.events import Emit
+from orchestrator.records.files import state_dir
+from orchestrator.records.state import Refreshed, change_deployment, load_state
+from orchestrator.records.store import Job, Record, newest_first
+from orchestrator.rollout import preflight, staging
+from orchestrator.rollout.assess import assess
+from orchestrator.rollout.context import Context
+from orchestrator.rollout.plan import Plan
+from orchestrator.rollout.planner import offline_facts
+from orchestrator.rollout.prepare import is_running, known_pins, look_around, prepare, with_pins
+from orchestrator.rollout.submit import completed_secrets
+from orchestrator.rollout.turn import take_turn
+from orchestrator.text import Redactor
+
+
+@contextmanager
+def _looking(spec: Spec, secrets: dict[str, str], emit: Emit) -> Iterator[Context]:
+    with Cluster(spec.inventory, state_dir()) as cluster:
+        yield look_around(spec, cluster, completed_secrets(spec, secrets), load_state(), emit)
+
+
+def _next_number() -> int:
+    return next(newest_first(), Record(0)).number + 1
+
+
+def offline_plan(spec: Spec) -> Plan:
+    return assess(spec, offline_facts(spec), 0).plan.model_copy(update={"offline": True})
+
+
+def online_plan(spec: Spec, secrets: dict[str, str], job: Job, emit: Emit) -> Plan:
+    with _looking(spec, secrets, emit) as context:
+        deployment = load_state().of(spec.name)
+        pins, copies = staging.preview(context, spec.pins if job.replays else known_pins(spec, deployment))
+        context = with_pins(context, pins)
+        plan = assess(context.spec, context.facts, _next_number(), alongside=job.alongside).plan
+        if not job.restart and is_running(context, deployment):
+            return plan.model_copy(update={"unchanged": True, "stops": (), "findings": ()})
+        return plan.model_copy(update={"copies": tuple(copies)})
+
+
+def doctor(spec: Spec, secrets: dict[str, str], job: Job, emit: Emit) -> list[Finding]:
+    with _looking(spec, secrets, emit) as context:
+        findings = prepare(context, job, load_state(), _next_number(), fetch=False).findings
+        redact = Redactor(context.secrets.values())
+        return [Finding.model_validate(redact.within(finding.model_dump())) for finding in findings]
+
+
+def check_nodes(inventory: Inventory, emit: Emit) -> list[Finding]:
+    """The checks that hold for any recipe, asked of one that would take every node."""
+    anything = Recipe(version=1, engine="vllm", model="/", nodes=len(inventory.nodes), container=Container(image="any"))
+    spec = Spec(name="doctor", recipe=anything, inventory=inventory)
+    with _looking(spec, {}, emit) as context:
+        plan = assess(spec, context.facts, 0).plan
+        privileges = [finding for finding in plan.findings if finding.code in ("sudo_required", "cache_drop_denied")]
+        return [*preflight.check_nodes(context, plan), *privileges]
+
+
+def pull(spec: Spec, secrets: dict[str, str], user: str, refresh: bool, emit: Emit) -> tuple[Pins, list[Finding]]:
+    recipe = spec.recipe
+    with take_turn(user, f"pulling {spec.name}", pre_empt=False), _looking(spec, secrets, emit) as context:
+        known = None if refresh else known_pins(spec, load_state().of(spec.name))
+        pins, findings = staging.stage(context, known, refresh=refresh)
+        if refresh:
+            fresh = Refreshed(image=recipe.image, model=recipe.model, revision=recipe.revision, pins=pins)
+            change_deployment(spec.name, refreshed=fresh)
+        return pins, findings

@@ -1,0 +1,135 @@
+"""One unattended look at everything that should run. A systemd timer starts it, so nothing stays resident between."""
+
+import os
+import time
+from contextlib import suppress
+from datetime import UTC, datetime
+
+from orchestrator import readiness
+from orchestrator.config.spec import Spec
+from orchestrator.diagnosis import diagnose
+from orchestrator.errors import OrchestrateError
+from orchestrator.findings import Finding, errors_in
+from orchestrator.nodes.cluster import Cluster
+from orchestrator.records.files import state_dir
+from orchestrator.records.lock import Holder, Lock, current_holder
+from orchestrator.records.report import Report, Trigger
+from orchestrator.records.state import Deployment, change_deployment, load_state
+from orchestrator.records.store import Job, Record, create_record, prune
+from orchestrator.rollout import triage
+from orchestrator.rollout.aftercare import notify
+from orchestrator.rollout.layout import served_name
+from orchestrator.rollout.run import Control
+from orchestrator.rollout.runner import carry_out, listen_for_signals, replay
+from orchestrator.rollout.status import look_at, rank_statuses
+from orchestrator.rollout.verify import server_url
+from orchestrator.text import printable
+
+_PULSE_SECONDS = 30
+
+
+def look_after(name: str) -> None:
+    """Looks without the lock, so that people are never kept waiting by a look, and takes it only to act."""
+    state = load_state()
+    deployment, every = state.of(name), state.repair_every or 30
+    record = Record(deployment.current or 0)
+    spec, secrets = record.spec(), record.secrets()
+    with Cluster(spec.inventory, state_dir()) as cluster:
+        seen = look_at(cluster, [spec.inventory.head.name, *deployment.ranks.values()], brief=False)
+        ranks = rank_statuses(name, deployment, seen)
+        pulse = None
+        if deployment.verdict and {rank.state for rank in ranks} == {"running"}:
+            with server_url(spec, cluster) as url:
+                key, patience = secrets.get(spec.inventory.api_key or ""), min(_PULSE_SECONDS, spec.recipe.hang_after)
+                pulse = readiness.take_pulse(url, served_name(spec), key, patience)
+        look = triage.Look(ranks, seen, pulse, time.time(), time.monotonic())
+        decision = triage.decide(deployment, look, spec.recipe.hang_after, every)
+        if not decision.action and deployment == deployment.model_copy(update=decision.changes):
+            return
+        if not (lock := Lock.try_take()):
+            return
+        with lock:
+            if load_state().of(name) != deployment:
+                return
+            control = listen_for_signals()
+            _sign(lock, name, None)
+            change_deployment(name, **decision.changes)
+            if decision.action == "park":
+                notify(spec.inventory, secrets, "parked", name, f"{name}: {decision.reason}", record.number)
+            elif decision.action == "adopt":
+                job = Job(trigger="repair", user="orchestrate", started=datetime.now(UTC), reason=decision.reason)
+                _run(
+                    create_record(job.model_copy(update={"replays": record.number}), spec, secrets),
+                    lock,
+                    control,
+                    cluster,
+                )
+            elif decision.action:
+                _relaunch(name, deployment, spec, decision, lock, control, cluster)
+            if decision.action:
+                print(printable(f"{name}: {decision.action}: {decision.reason}"), flush=True)
+            if control.requested:
+                raise SystemExit
+
+
+def _sign(lock: Lock, name: str, number: int | None) -> None:
+    doing = f"repairing {name}"
+    lock.sign(Holder(pid=os.getpid(), user="autostart", doing=doing, number=number, automatic=True, since=time.time()))
+
+
+def _run(record: Record, lock: Lock, control: Control, cluster: Cluster) -> Report:
+    _sign(lock, record.spec().name, record.number)
+    report = carry_out(record, cluster, lock, control)
+    prune(load_state().needed_records)
+    return report
+
+
+def _relaunch(
+    name: str, before: Deployment, spec: Spec, decision: triage.Decision, lock: Lock, control: Control, cluster: Cluster
+) -> None:
+    for source in before.fallback:
+        trigger: Trigger = "boot" if decision.action == "boot" else "repair"
+        record = replay(source, trigger, load_state(), name, spec.inventory, decision.reason)
+        same_nodes = record.spec().inventory.nodes == spec.inventory.nodes
+        with Cluster(record.spec().inventory, state_dir()) as its_own:
+            report = _run(record, lock, control, cluster if same_nodes else its_own)
+        if report.verdict == "refused":
+            # It is no attempt, and is tried again at every look, so one record of each reason is enough.
+            code = f"{report.findings[0].code}: "
+            if before.waiting.startswith(code):
+                record.remove()
+            elif not report.findings[0].code.startswith(("link", "node_unreachable", "docker")):
+                notify(spec.inventory, record.secrets(), "failed", name, f"{name}: {report.summary}", record.number)
+            change_deployment(name, waiting=code + report.findings[0].message)
+        elif decision.action == "repair":
+            _add_cause(record, report, name)
+
+
+def _add_cause(record: Record, report: Report, name: str) -> None:
+    """Puts into the report what the old ranks' logs say of their end, such as the memory guard."""
+    logs = {
+        path.stem.removeprefix(f"{name}."): path for path in sorted((record.logs / "stopped").glob(f"{name}.*.log"))
+    }
+    for cause in errors_in(diagnose(logs))[:1]:
+        earlier = Finding(
+            **cause.model_dump() | {"severity": "warning", "message": f"Before this repair: {cause.message}"}
+        )
+        position = len(errors_in(report.findings))
+        findings = (*report.findings[:position], earlier, *report.findings[position:])
+        record.save_report(report.model_copy(update={"findings": findings}))
+
+
+def main() -> None:
+    for name in [] if current_holder() else load_state().wanted:
+        try:
+            if load_state().of(name).wanted:
+                look_after(name)
+        except OrchestrateError as error:
+            print(printable(f"{name}: {error.message} {error.fix}"), flush=True)
+
+
+if __name__ == "__main__":
+    with suppress(SystemExit):
+        main()
+    # Threads that are still waiting on a hung server must not keep the process alive.
+    os._exit(0)

@@ -1,0 +1,64 @@
+"""Puts together a rollout's report."""
+
+import shlex
+from collections.abc import Mapping, Sequence
+
+from orchestrator.findings import Finding, errors_in
+from orchestrator.nodes.facts import Facts
+from orchestrator.records.report import NodeReport, RankReport, Report, Stopped, Verdict
+from orchestrator.records.store import Record
+from orchestrator.rollout.prepare import Prepared
+from orchestrator.rollout.verify import Outcome
+
+_SEVERITIES = ("error", "warning", "info")
+
+
+def build_report(
+    record: Record,
+    outcome: Outcome,
+    findings: Sequence[Finding],
+    prepared: Prepared | None,
+    after: Mapping[str, Facts],
+    evicted: bool,
+) -> Report:
+    ordered = sorted(dict.fromkeys(findings), key=lambda finding: _SEVERITIES.index(finding.severity))
+    report = record.bare_report(outcome.verdict, "")
+    summary = _summary(outcome.verdict, ordered, evicted)
+    reason = record.job().reason
+    details: dict[str, object] = {
+        "summary": f"{summary} It began because {reason}." if reason else summary,
+        "findings": tuple(ordered),
+        "readiness": outcome.readiness,
+    }
+    if prepared:
+        context, plan = prepared.context, prepared.assessment.plan
+        details["endpoint"] = plan.endpoint if outcome.verdict in ("ready", "not_ready", "inconclusive") else ""
+        details["stopped"] = tuple(Stopped(**stop.model_dump(exclude={"confirm"})) for stop in plan.stops if evicted)
+        details["ranks"] = tuple(
+            RankReport(name=rank.name, node=rank.node, role=rank.role, command=shlex.join(rank.command))
+            for rank in plan.ranks
+        )
+        details["nodes"] = tuple(
+            NodeReport(
+                name=node.name,
+                memory_total=context.facts[node.name].memory.get("MemTotal"),
+                available_before=context.facts[node.name].memory.get("MemAvailable"),
+                available_after=after[node.name].memory.get("MemAvailable") if node.name in after else None,
+                image_id=context.spec.pins.images.get(node.name),
+            )
+            for node in context.spec.nodes
+        )
+    return report.model_copy(update=details)
+
+
+def _summary(verdict: Verdict, findings: Sequence[Finding], evicted: bool) -> str:
+    headline = next((finding.message.partition("\n")[0] for finding in errors_in(findings)), "")
+    return {
+        "ready": "Every required probe passed." + ("" if evicted else " Nothing was restarted."),
+        "not_ready": f"It answers and was left serving, but a required probe failed. {headline}",
+        "inconclusive": "It was left serving, but the probes reached no verdict.",
+        "failed": headline,
+        "refused": f"Nothing was changed. {headline}",
+        "cancelled": "It was cancelled, and its ranks were stopped." if evicted else "It was cancelled.",
+        "interrupted": "It gave way to another command, or to a shutdown. Its ranks were left as they were.",
+    }[verdict].strip()

@@ -1,0 +1,129 @@
+"""What runs: the stored intent beside what the nodes say."""
+
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from typing import Literal
+
+from orchestrator.config.inventory import Inventory
+from orchestrator.errors import OrchestrateError, Refusal
+from orchestrator.model import Value
+from orchestrator.nodes.cluster import Cluster, try_each
+from orchestrator.nodes.facts import Facts, Instance
+from orchestrator.nodes.gather import gather
+from orchestrator.records.files import state_dir
+from orchestrator.records.lock import Holder, current_holder
+from orchestrator.records.report import Verdict
+from orchestrator.records.state import Deployment, load_state
+from orchestrator.records.store import Record
+
+Seen = Mapping[str, Facts | OrchestrateError]
+
+
+class RankStatus(Value):
+    name: str
+    node: str
+    state: Literal["running", "exited", "missing", "unknown"]
+    exit_code: int | None = None
+
+
+class DeploymentStatus(Value):
+    name: str
+    state: Literal["running", "rolling_out", "broken", "parked", "down", "unknown"]
+    """`running` says only that every rank is alive; `verdict` is what the probes last made of it."""
+    rollout: int | None
+    verdict: Verdict | None
+    last_good: int | None
+    endpoint: str = ""
+    detail: str = ""
+    ranks: tuple[RankStatus, ...]
+
+
+class NodeStatus(Value):
+    name: str
+    reachable: bool
+    problem: str = ""
+    memory_available: int | None = None
+
+
+class Status(Value):
+    format: Literal[1] = 1
+    deployments: tuple[DeploymentStatus, ...]
+    nodes: tuple[NodeStatus, ...]
+    in_progress: Holder | None
+    autostart: bool
+
+
+def look_at(cluster: Cluster, nodes: Iterable[str], *, brief: bool = True) -> Seen:
+    return try_each(dict.fromkeys(nodes), lambda node: gather(cluster[node], brief=brief))
+
+
+def instances_in(seen: Seen) -> list[Instance]:
+    return [instance for facts in seen.values() if isinstance(facts, Facts) for instance in facts.instances]
+
+
+def rank_statuses(name: str, deployment: Deployment, seen: Seen) -> list[RankStatus]:
+    found = {instance.rank: instance for instance in instances_in(seen) if instance.deployment == name}
+    expected = deployment.ranks if deployment.wanted else {}
+    statuses = []
+    for rank, node in (expected | {rank: instance.node for rank, instance in found.items()}).items():
+        facts = seen.get(node)
+        if instance := found.get(rank):
+            status = RankStatus(name=rank, node=node, state="running" if instance.running else "exited")
+            statuses.append(status.model_copy(update={"exit_code": instance.exit_code}))
+        else:
+            known = isinstance(facts, Facts) and (facts.containers is not None or not deployment.in_docker)
+            statuses.append(RankStatus(name=rank, node=node, state="missing" if known else "unknown"))
+    return statuses
+
+
+def status(inventory: Inventory) -> Status:
+    state, holder = load_state(), current_holder()
+    with Cluster(inventory, state_dir()) as cluster:
+        seen = look_at(cluster, (node.name for node in inventory.nodes))
+    names = dict.fromkeys([*state.wanted, *(instance.deployment for instance in instances_in(seen))])
+    return Status(
+        deployments=tuple(_deployment_status(name, state.of(name), seen, holder) for name in names),
+        nodes=tuple(
+            NodeStatus(name=name, reachable=True, memory_available=facts.memory.get("MemAvailable"))
+            if isinstance(facts, Facts)
+            else NodeStatus(name=name, reachable=False, problem=facts.message)
+            for name, facts in seen.items()
+        ),
+        in_progress=holder,
+        autostart=state.repair_every is not None,
+    )
+
+
+def _deployment_status(name: str, deployment: Deployment, seen: Seen, holder: Holder | None) -> DeploymentStatus:
+    ranks = rank_statuses(name, deployment, seen)
+    states = {rank.state for rank in ranks}
+    conditions = {
+        "down": not deployment.wanted,
+        "rolling_out": holder and holder.number and deployment.verdict is None,
+        "parked": deployment.parked,
+        "broken": states & {"exited", "missing"},
+        "unknown": "unknown" in states,
+        "running": True,
+    }
+    endpoint = ""
+    with suppress(Refusal):
+        endpoint = Record(deployment.current or 0).spec().endpoint
+    details = {
+        "ranks were left behind; `orchestrate down` removes them": not deployment.wanted,
+        deployment.parked: deployment.parked,
+        "kept for debugging; nothing unattended will touch it until a reboot": deployment.kept_for_debugging,
+        f"a repair is waiting: {deployment.waiting}": deployment.waiting,
+        "generation is failing, and its counters have stopped": deployment.stall,
+    }
+    return DeploymentStatus.model_validate(
+        {
+            "name": name,
+            "state": next(state for state, holds in conditions.items() if holds),
+            "rollout": deployment.current,
+            "verdict": deployment.verdict,
+            "last_good": deployment.last_good,
+            "endpoint": endpoint,
+            "detail": next((detail for detail, holds in details.items() if holds), ""),
+            "ranks": ranks,
+        }
+    )

@@ -1,0 +1,160 @@
+"""Starts rollouts in a detached runner, and follows them. These run on the head, for a client that may vanish."""
+
+import os
+import secrets as randomness
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+
+from orchestrator.config.inventory import Inventory
+from orchestrator.config.secrets import read_secrets
+from orchestrator.config.spec import Spec
+from orchestrator.engines import ray
+from orchestrator.errors import Refusal
+from orchestrator.records.events import Emit, Event
+from orchestrator.records.files import Damaged
+from orchestrator.records.lock import CANCEL, Holder, Lock, current_holder, rollout_under_way
+from orchestrator.records.report import Report
+from orchestrator.records.state import State, load_state
+from orchestrator.records.store import Job, Record, create_record, newest_first
+from orchestrator.rollout.turn import take_turn
+from orchestrator.rollout.waiting import poll
+
+
+def secret_names(spec: Spec) -> list[str]:
+    """What the head may need for this spec."""
+    webhook = spec.inventory.webhook
+    hub = ["HF_TOKEN", "HF_ENDPOINT"] if spec.recipe.extra_models or not spec.recipe.model_is_path else []
+    return [*spec.secret_names, *hub, *([webhook] if webhook and "://" not in webhook else [])]
+
+
+def completed_secrets(spec: Spec, given: Mapping[str, str]) -> dict[str, str]:
+    """The client's values, else the head's own."""
+    return read_secrets(name for name in secret_names(spec) if name not in given) | dict(given)
+
+
+def start_up(spec: Spec, secrets: dict[str, str], job: Job) -> int:
+    secrets = completed_secrets(spec, secrets)
+    if spec.recipe.ray:
+        # Ranks that are adopted keep the token they were started with, and their logs must still be redacted.
+        with suppress(Refusal):
+            secrets = {
+                ray.TOKEN: Record(load_state().of(spec.name).current or 0).secrets().get(ray.TOKEN, "")
+            } | secrets
+        secrets[ray.TOKEN] = secrets.get(ray.TOKEN) or randomness.token_hex(32)
+    with take_turn(job.user, f"rolling out {spec.name}") as lock:
+        return _detach(lock, job, spec, secrets, f"rolling out {spec.name}")
+
+
+def start_check(name: str | None, job: Job) -> int:
+    with take_turn(job.user, "starting a check", pre_empt=False) as lock:
+        state = load_state()
+        name = choose_deployment(state, name)
+        record = Record(state.of(name).current or 0)
+        job = job.model_copy(update={"replays": record.number})
+        return _detach(lock, job, record.spec(), record.secrets(), f"checking {name}")
+
+
+def rollback_target(number: int | None) -> tuple[int, Spec]:
+    """By default, the newest rollout that passed and is not what runs now."""
+    if number is not None:
+        if (verdict := Record(number).report().verdict) != "ready":
+            message = f"Rollout {number} did not pass: its verdict was {verdict}."
+            raise Refusal(message, "`orchestrate history` shows those that did.", code="never_passed")
+        return number, Record(number).spec()
+    from orchestrator.rollout.planner import fingerprint
+
+    state, serving = load_state(), set()
+    for deployment in map(state.of, state.wanted):
+        if deployment.displaced:
+            return rollback_target(deployment.displaced[0])
+        with suppress(Refusal):
+            serving |= (
+                {fingerprint(Record(deployment.current or 0).spec())} if deployment.verdict != "failed" else set()
+            )
+    if len(state.wanted) > 1:
+        raise Refusal(
+            "Several deployments run.", "Give a rollout's number from `orchestrate history`.", code="ambiguous"
+        )
+    for record in newest_first():
+        with suppress(Damaged):
+            if record.report().verdict == "ready" and fingerprint(record.spec()) not in serving:
+                return record.number, record.spec()
+    raise Refusal("No earlier rollout passed.", "`orchestrate history` lists them all.", code="no_such_record")
+
+
+def start_rollback(number: int, inventory: Inventory, secrets: dict[str, str], job: Job) -> int:
+    old = Record(number)
+    spec = old.spec().model_copy(update={"inventory": inventory})
+    with take_turn(job.user, f"rolling {spec.name} back") as lock:
+        state = load_state()
+        beside = [name for name in state.wanted if name != spec.name and state.of(name).alongside]
+        job = job.model_copy(update={"replays": number, "alongside": old.job().alongside, "spares": tuple(beside)})
+        secrets = old.secrets() | completed_secrets(spec, secrets)
+        return _detach(lock, job, spec, secrets, f"rolling {spec.name} back to rollout {number}")
+
+
+def _detach(lock: Lock, job: Job, spec: Spec, secrets: Mapping[str, str], doing: str) -> int:
+    load_state()  # A damaged state file is refused here, where the user sees it.
+    record = create_record(job, spec, secrets)
+    # The runner inherits the mask, so a signal that comes before it has handlers waits for them.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGTERM, CANCEL))
+    try:
+        with (record.folder / "runner.log").open("wb") as errors:
+            runner = subprocess.Popen(
+                [sys.executable, "-P", "-m", "orchestrator.rollout.runner", str(record.number), str(lock.descriptor)],
+                stdin=subprocess.DEVNULL,
+                stdout=errors,
+                stderr=errors,
+                cwd=record.folder,
+                pass_fds=[lock.descriptor],
+                start_new_session=True,
+            )
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    lock.sign(Holder(pid=runner.pid, user=job.user, doing=doing, number=record.number, since=time.time()))
+    return record.number
+
+
+def choose_deployment(state: State, name: str | None) -> str:
+    if name in state.wanted or (name is None and len(state.wanted) == 1):
+        return name or state.wanted[0]
+    if name is None and state.wanted:
+        raise Refusal(f"Several deployments run: {', '.join(state.wanted)}.", "Name one.", code="ambiguous")
+    raise Refusal(
+        f"{name or 'No deployment'} is {'not ' if name else ''}up.",
+        "`orchestrate up RECIPE` starts one.",
+        code="not_running",
+    )
+
+
+def follow(number: int, emit: Emit) -> Report:
+    """Replays the rollout's events, passes on new ones until it ends, and gives its report."""
+    record, position = Record(number), 0
+
+    def ended() -> bool:
+        nonlocal position
+        running = rollout_under_way() == number
+        with suppress(FileNotFoundError), record.events_file.open("rb") as events:
+            events.seek(position)
+            for line in events:
+                if line.endswith(b"\n"):
+                    position += len(line)
+                    with suppress(ValueError):
+                        emit(Event.model_validate_json(line))
+        return not running
+
+    poll(ended, deadline=float("inf"), every=0.05)
+    return record.report()
+
+
+def cancel() -> int | None:
+    """Gives the rollout that was told to stop."""
+    holder = current_holder()
+    if holder and holder.number:
+        with suppress(ProcessLookupError):
+            os.kill(holder.pid, CANCEL)
+    return holder.number if holder else None

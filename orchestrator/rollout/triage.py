@@ -1,0 +1,98 @@
+"""Decides what an unattended look should do. It restarts only a server of no use, and never on a guess. No I/O."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from orchestrator.nodes.facts import Facts
+from orchestrator.readiness import Pulse
+from orchestrator.records.state import Deployment, Stall
+from orchestrator.rollout.status import RankStatus, Seen
+from orchestrator.text import duration
+
+MOST_ATTEMPTS = 3
+# A launch that is ready and soon dies again is still a crash loop, so attempts are forgiven only after this long.
+_PROVEN_SECONDS = 600
+
+
+@dataclass(frozen=True)
+class Look:
+    ranks: Sequence[RankStatus]
+    seen: Seen
+    pulse: Pulse | None
+    now: float
+    uptime: float
+    """A clock that setting the date does not move."""
+
+
+@dataclass(frozen=True)
+class Decision:
+    action: Literal["boot", "repair", "adopt", "park"] | None = None
+    reason: str = ""
+    changes: dict[str, object] = field(default_factory=dict)
+    """To the deployment's state."""
+
+
+def decide(deployment: Deployment, look: Look, hang_after: float, every: float) -> Decision:
+    facts = {node: found for node, found in look.seen.items() if isinstance(found, Facts)}
+    rebooted = [node for node, was in deployment.boot_ids.items() if node in facts and facts[node].boot_id != was]
+    if deployment.parked or (deployment.kept_for_debugging and not rebooted):
+        return Decision()
+    if waiting := _waiting_for(look):
+        return Decision(changes={"waiting": waiting, "stall": None})
+    dead = [rank for rank in look.ranks if rank.state != "running"]
+    if rebooted and dead:
+        # A reboot of a deployment that had come up well is no sign of a crash loop.
+        attempts = 0 if deployment.verdict == "ready" else deployment.attempts
+        return _relaunch(deployment, attempts, "boot", f"{' and '.join(rebooted)} rebooted", look.now, 0)
+    if dead:
+        first = dead[0]
+        reason = f"{first.name} " + ("is gone" if first.exit_code is None else f"exited with status {first.exit_code}")
+        return _relaunch(deployment, deployment.attempts, "repair", reason, look.now, every)
+    if look.pulse is None:
+        return Decision("adopt", "the rollout that launched these ranks lost its runner")
+    stall = _stall(deployment.stall, look.pulse, look.uptime, next(iter(facts.values())).boot_id)
+    if stall and look.uptime - stall.since >= hang_after:
+        reason = f"generation failed for {duration(look.uptime - stall.since)} with no sign of work"
+        return _relaunch(deployment, deployment.attempts, "repair", reason, look.now, every)
+    proven = look.pulse.generated and look.now - deployment.last_attempt > _PROVEN_SECONDS
+    return Decision(changes={"stall": stall, "waiting": "", "attempts": 0 if proven else deployment.attempts})
+
+
+def _waiting_for(look: Look) -> str:
+    """A node that does not answer is unknown, not dead, and nothing could be launched on it anyway."""
+    for node, found in look.seen.items():
+        if not isinstance(found, Facts):
+            return f"{node} does not answer"
+        if found.booting:
+            # Otherwise a service that starts itself late would miss the eviction.
+            return f"{node} is still booting"
+    return next((f"Docker on {rank.node} does not answer" for rank in look.ranks if rank.state == "unknown"), "")
+
+
+def _stall(earlier: Stall | None, pulse: Pulse, uptime: float, boot_id: str) -> Stall | None:
+    """Counters stay flat through a healthy long prefill too, so only time tells a hang. Without them, nothing does."""
+    activity = pulse.activity if pulse.reachable else "unreachable"
+    if pulse.generated or pulse.refused or activity is None:
+        return None
+    if earlier and (earlier.activity, earlier.boot_id) == (activity, boot_id):
+        return earlier
+    return Stall(activity=activity, since=uptime, boot_id=boot_id)
+
+
+def _relaunch(
+    deployment: Deployment, attempts: int, action: Literal["boot", "repair"], reason: str, now: float, every: float
+) -> Decision:
+    if not deployment.fallback:
+        return _park(f"parked: {reason}, and no rollout of it has passed that could be replayed")
+    if attempts >= MOST_ATTEMPTS:
+        return _park(
+            f"parked after {attempts} relaunches; the last was rollout {deployment.current}, and then {reason}"
+        )
+    if attempts and 0 <= now - deployment.last_attempt < every * 2**attempts:
+        return Decision(changes={"waiting": f"backing off before attempt {attempts + 1} of {MOST_ATTEMPTS}"})
+    return Decision(action, reason, {"attempts": attempts})
+
+
+def _park(reason: str) -> Decision:
+    return Decision("park", reason, {"parked": f"{reason}. `orchestrate up` starts it again.", "waiting": ""})

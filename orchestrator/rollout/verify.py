@@ -1,0 +1,154 @@
+"""Waits for launched ranks to answer, probes them, and says what came of it."""
+
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+
+from orchestrator import readiness
+from orchestrator.config.spec import Spec
+from orchestrator.diagnosis import diagnose
+from orchestrator.errors import OrchestrateError
+from orchestrator.findings import Finding, errors_in
+from orchestrator.nodes.cluster import Cluster
+from orchestrator.nodes.parsers import number
+from orchestrator.records.journal import Journal
+from orchestrator.records.report import Verdict
+from orchestrator.results import Readiness
+from orchestrator.rollout.context import Context
+from orchestrator.rollout.layout import served_name
+from orchestrator.rollout.plan import Rank
+from orchestrator.rollout.waiting import poll
+from orchestrator.rollout.watch import Watch
+from orchestrator.text import Redactor, authority, duration
+
+# Faults that a log may explain better than the probe that met them.
+_SYMPTOMS = ("unreachable", "server_error", "generation_hung")
+_LOW_CLOCK_MHZ = 1400
+_BUSY_PERCENT = 50
+
+
+@dataclass(frozen=True)
+class Outcome:
+    verdict: Verdict
+    findings: Sequence[Finding] = ()
+    readiness: Readiness | None = None
+
+
+@contextmanager
+def server_url(spec: Spec, cluster: Cluster) -> Iterator[str]:
+    """The server's URL from the head, through SSH if another node serves."""
+    listen = spec.inventory.listen
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(listen, listen)
+    with cluster[spec.nodes[0].name].reach(host, spec.recipe.port) as address:
+        yield f"http://{authority(*address)}"
+
+
+def verify(context: Context, ranks: Sequence[Rank], watch: Watch, journal: Journal, halt: threading.Event) -> Outcome:
+    spec = context.spec
+    key = context.secrets.get(spec.inventory.api_key or "")
+    with server_url(spec, context.cluster) as url:
+        if not _await_answer(url, key, spec.recipe.ready.timeout, halt):
+            return _failure(spec, ranks, watch)
+        watch.show_progress = False
+        journal.phase("probe")
+        with _sampling_clocks(context, ranks) as clocks:
+            result = readiness.run_probes(
+                url,
+                readiness.expectations_for(spec.recipe, served_name(spec)),
+                api_key=key,
+                redact=Redactor(context.secrets.values()),
+                progress=journal.note,
+                cancelled=halt,
+            )
+    if halt.is_set():
+        return _failure(spec, ranks, watch)
+    if not readiness.of_no_use(result):
+        watch.flush()
+        warnings = [finding for finding in _log_findings(spec, watch, failed=False) if finding.severity != "error"]
+        return Outcome(result.verdict, [*result.findings, *warnings, *_low_clocks(clocks)], result)
+    symptom = result.findings[0].code in _SYMPTOMS
+    if symptom:
+        watch.settle(quiet=1.5, deadline=6)
+    causes = _log_findings(spec, watch, failed=symptom)
+    return Outcome("failed", [*causes, *result.findings] if symptom else [*result.findings, *causes], result)
+
+
+def _await_answer(url: str, key: str | None, deadline: float, halt: threading.Event) -> bool:
+    """A look at a stuck server can take a while, and must not delay the news of an exit."""
+    answered, over = threading.Event(), threading.Event()
+
+    def look() -> None:
+        if poll(lambda: readiness.is_answering(url, key), deadline=deadline, abandon=over):
+            answered.set()
+
+    threading.Thread(target=look, daemon=True).start()
+    poll(lambda: answered.wait(0.05), deadline=deadline, every=0, abandon=halt)
+    over.set()
+    return answered.is_set() and not halt.is_set()
+
+
+def _log_findings(spec: Spec, watch: Watch, *, failed: bool) -> list[Finding]:
+    logs = {name: watch.logs[name].path for name in (*watch.exits, *watch.logs) if watch.logs[name].path.exists()}
+    return diagnose(
+        logs, failed=failed, node_of={node.interconnect: node.name for node in spec.nodes if node.interconnect}
+    )
+
+
+def _failure(spec: Spec, ranks: Sequence[Rank], watch: Watch) -> Outcome:
+    watch.settle(quiet=0.25, deadline=0.8)
+    exits = dict(watch.exits)
+    causes = [
+        *(_link_down(node) for node in sorted(watch.links_down)[:1]),
+        *(Finding.from_error(error) for error in list(watch.out_of_reach.values())),
+        *_log_findings(spec, watch, failed=bool(exits)),
+    ]
+    look = "" if errors_in(causes) else "No log shows a cause; `orchestrate logs` prints them."
+    if exits:
+        first = next(rank for rank in ranks if rank.name == next(iter(exits)))
+        status = "is gone" if exits[first.name] is None else f"exited with status {exits[first.name]}"
+        message = f"{first.name} {status}, after reaching: {watch.reached[first.name]}."
+        ending = Finding(code="rank_exited", severity="error", node=first.node, message=message, fix=look)
+    else:
+        reached = "; ".join(f"{name}: {text}" for name, text in watch.reached.items())
+        message = f"The server did not answer within {duration(spec.recipe.ready.timeout)}. Last reached: {reached}."
+        fix = f"If it was still making progress, raise `ready.timeout`. {look}".strip()
+        ending = Finding(code="load_timed_out", severity="error", message=message, fix=fix)
+    return Outcome("failed", [*errors_in(causes), ending, *(cause for cause in causes if cause.severity != "error")])
+
+
+def _link_down(node: str) -> Finding:
+    message = f"The interconnect on {node} went down during the launch."
+    return Finding(
+        code="link_down", severity="error", node=node, message=message, fix="Check the cable and both ports."
+    )
+
+
+@contextmanager
+def _sampling_clocks(context: Context, ranks: Sequence[Rank]) -> Iterator[dict[str, list[int]]]:
+    """An idle GPU has a low clock too, so only readings taken while it works are kept."""
+    query = ["nvidia-smi", "--query-gpu=clocks.sm,utilization.gpu", "--format=csv,noheader,nounits"]
+    clocks: dict[str, list[int]] = {r.node: [] for r in ranks if r.gpus and context.facts[r.node].unified_memory}
+    over = threading.Event()
+
+    def sample(node: str) -> None:
+        while not over.wait(0.5) and len(clocks[node]) < 5:
+            with suppress(OrchestrateError):
+                clock, _, load = context.cluster[node].run(query, deadline=10).output.partition(",")
+                if (mhz := number(clock)) and (number(load) or 0) >= _BUSY_PERCENT:
+                    clocks[node].append(mhz)
+
+    for node in clocks:
+        threading.Thread(target=sample, args=(node,), daemon=True).start()
+    try:
+        yield clocks
+    finally:
+        over.set()
+
+
+def _low_clocks(clocks: dict[str, list[int]]) -> Iterator[Finding]:
+    for node, readings in clocks.items():
+        if readings and max(readings) < _LOW_CLOCK_MHZ:
+            message = f"The GPU on {node} ran at {max(readings)} MHz under load; a healthy GB10 passes 2000."
+            fix = "Owners report that only removing AC power for a minute clears this."
+            yield Finding(code="gpu_clock_low", severity="warning", node=node, message=message, fix=fix)

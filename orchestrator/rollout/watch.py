@@ -1,0 +1,132 @@
+"""Follows every rank of a rollout: its log, its progress, its link and its exit."""
+
+import threading
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Self
+
+from orchestrator.diagnosis import milestone
+from orchestrator.errors import OrchestrateError
+from orchestrator.nodes import runtimes
+from orchestrator.nodes.gather import gather
+from orchestrator.records.journal import Journal
+from orchestrator.rollout.context import Context
+from orchestrator.rollout.logs import SavedLog, read_log
+from orchestrator.rollout.plan import Rank
+from orchestrator.rollout.waiting import poll
+from orchestrator.text import Redactor
+
+_LINK_CHECK_SECONDS = 3
+_LINES_SEARCHED = 200
+
+
+class Watch:
+    """Sets `halt` as soon as any rank exits."""
+
+    def __init__(
+        self,
+        context: Context,
+        ranks: Sequence[Rank],
+        journal: Journal,
+        logs: Path,
+        halt: threading.Event,
+        *,
+        tail: int | None,
+    ) -> None:
+        self._context, self._ranks, self._journal, self._halt, self._tail = context, ranks, journal, halt, tail
+        self._redact = Redactor(context.secrets.values())
+        self._done = threading.Event()
+        self._last_output = time.monotonic()
+        self.logs = {rank.name: SavedLog(logs / f"{rank.name}.log") for rank in ranks}
+        self.exits: dict[str, int | None] = {}
+        """Exit codes, in the order that they were seen."""
+        self.reached = {rank.name: "no milestone" for rank in ranks}
+        self.out_of_reach: dict[str, OrchestrateError] = {}
+        self.links_down: set[str] = set()
+        self.show_progress = tail is None
+
+    def __enter__(self) -> Self:
+        tasks: list[Callable[[], None]] = [partial(self._follow, rank) for rank in self._ranks]
+        if len(self._context.spec.nodes) > 1:
+            tasks += [
+                partial(self._watch_link, node.name, node.interconnect or "") for node in self._context.spec.nodes
+            ]
+        for task in tasks:
+            threading.Thread(target=task, daemon=True).start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._done.set()
+        self.flush()
+
+    def settle(self, quiet: float, deadline: float) -> None:
+        """Waits for the ranks to finish printing, since a worker's cause often trails the head's complaint."""
+        began = time.monotonic()
+        poll(
+            lambda: time.monotonic() - max(began, self._last_output) > quiet or len(self.exits) == len(self._ranks),
+            deadline=deadline,
+        )
+        self.flush()
+
+    def flush(self) -> None:
+        for log in self.logs.values():
+            log.flush()
+
+    def _follow(self, rank: Rank) -> None:
+        while not self._done.is_set():
+            try:
+                if self._read_to_the_end(rank):
+                    return
+            except OrchestrateError as error:
+                if rank.node not in self.out_of_reach:
+                    self._journal.note(
+                        f"lost contact, so its state is unknown; still trying ({error.message})", rank.name
+                    )
+                self.out_of_reach[rank.node] = error
+            self._done.wait(1)
+
+    def _read_to_the_end(self, rank: Rank) -> bool:
+        """Whether the rank is known to have exited."""
+        shell, log = self._context.cluster[rank.node], None
+        channel = shell.follow(runtimes.log_command(rank.runtime, rank.handle, follow=True, lines=self._tail))
+        self.out_of_reach.pop(rank.node, None)
+        for block in read_log(channel, self._redact, self._done):
+            if log is None:
+                # After a reconnection the log arrives again from its start.
+                log = self.logs[rank.name] = SavedLog(self.logs[rank.name].path)
+            log.add(block)
+            self._last_output = time.monotonic()
+            self._note_progress(rank, block)
+        if self._done.is_set():
+            return False
+        facts = gather(shell, brief=True)
+        instance = next((found for found in facts.instances if found.handle == rank.handle), None)
+        if (instance and instance.running) or (rank.runtime == "docker" and facts.containers is None):
+            return False
+        self.exits[rank.name] = code = instance.exit_code if instance else None
+        self._journal.note("is gone" if code is None else f"exited with status {code}", rank.name)
+        self._halt.set()
+        return True
+
+    def _note_progress(self, rank: Rank, block: str) -> None:
+        # Only the newest milestone matters, which keeps a flood of lines cheap.
+        reached = next(filter(None, map(milestone, block.splitlines()[: -_LINES_SEARCHED - 1 : -1])), None)
+        if reached and (text := f"{reached.stage} {reached.detail}".strip()) != self.reached[rank.name]:
+            self.reached[rank.name] = text
+            if self.show_progress:
+                self._journal.stage(rank.name, reached.stage, reached.detail)
+
+    def _watch_link(self, node: str, address: str) -> None:
+        """A link that drops is only noted: it may come back before the ranks need it."""
+        interface = self._context.facts[node].interface_with(address)
+        while interface and not self._done.wait(_LINK_CHECK_SECONDS):
+            with suppress(OrchestrateError):
+                state = self._context.cluster[node].run(
+                    ["cat", f"/sys/class/net/{interface.name}/operstate"], deadline=10
+                )
+                if "down" in state.output and node not in self.links_down:
+                    self.links_down.add(node)
+                    self._journal.note(f"the interconnect {interface.name} is down", node)
