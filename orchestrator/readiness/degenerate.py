@@ -41,6 +41,9 @@ def noise(text: str) -> str | None:
 def word_salad(text: str) -> bool:
     """Whether a reply to an English question lacks the small words that hold sentences together."""
     sample = text[:WINDOW]
+    marks = "".join(sample.split())
+    if len(marks) >= 200 and sum(map(str.isalpha, marks)) < len(marks) / 4:
+        return True
     words = re.findall(r"[a-z]+", sample.lower())
     if len(words) < 30 or sum(map(len, words)) < len(sample) / 3:
         return False

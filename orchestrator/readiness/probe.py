@@ -136,8 +136,7 @@ class Probe:
     def _confirmed(self, request: Request, reply: Reply, fault: Fault) -> Reply:
         """Ask again, and by the other path, before naming a routing fault."""
         session = self.session
-        raw = {"return_token_ids": True} if session.server.engine == "vllm" and session.dialect.usage else {}
-        again = self._finished(replace(request, extra={**request.extra, **raw}))
+        again = self._with_raw_tokens(request)
         repeated = misrouting(session, request, again)
         # Markers are proof at first sight: a model that decides for itself may not think the second time.
         if repeated is None and split_thoughts(reply.content)[1] == reply.content:
@@ -160,6 +159,16 @@ class Probe:
             session.misrouted.add((fault.code, request.thinking))
         self._note_routing(request, fault)
         return other or rerouted(reply, fault.code)
+
+    def _with_raw_tokens(self, request: Request) -> Reply:
+        """Ask for what was generated before any parser saw it, where the engine offers that."""
+        if self.session.server.engine == "vllm":
+            try:
+                return self._finished(replace(request, extra={**request.extra, "return_token_ids": True}))
+            except Fault as fault:
+                if fault.code != "request_rejected":
+                    raise
+        return self._finished(request)
 
     def _inline(self, reply: Reply) -> bool:
         if self.session.expected.inline_reasoning is not None:
@@ -232,6 +241,9 @@ class Probe:
         fault = transport_fault(reply)
         if fault and fault.code == "server_error" and not self.session.hiccups and reply.pieces <= reply.budget:
             reply = self.send(request)
+            if reply.failure == "unreachable":
+                fault.message = f"The server died on this request. {fault.message}"
+                raise fault
             if not reply.failure:
                 self.session.hiccups += 1
                 fault.message = f"Not repeated when asked again. {fault.message}"

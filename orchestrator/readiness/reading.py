@@ -50,11 +50,12 @@ def garbage(question: Question, reply: Reply) -> Fault | None:
         if (question in KNOWN or "\ufffd" in text) and (what := noise(text)):
             return Fault("garbage_output", f"The {name} {what}", reply, text)
     # A weak model may answer and then repeat a sentence for ever. Broken arithmetic repeats a token or two.
-    period = loop_period(answer if reply.ran_out else answer.rstrip())
+    missed = question in KNOWN and not question.answered_in(answer)
+    period = loop_period(answer if reply.ran_out else answer.rstrip(), at_least=16 if missed else 60)
     rambles = period and period > SHORT_LOOP and (question.answered_in(answer) or not question.answers)
     if period and not rambles and (reply.ran_out or question in KNOWN):
         return Fault("garbage_output", "The answer repeats itself over and over", reply, answer[-200:])
-    if question in KNOWN and word_salad(answer) and (reply.ran_out or not question.answered_in(answer)):
+    if question in KNOWN and word_salad(answer) and (reply.ran_out or missed):
         return Fault("garbage_output", "The answer is a string of unrelated words", reply, answer)
     return None
 

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 Failure = Literal["unreachable", "silent", "busy", "broken", "status"]
 KEPT_OF_AN_ERROR = 4000
+_REASONING_FIELDS = ("reasoning", "reasoning_content", "reasoning_text", "thinking")
 
 
 @dataclass
@@ -47,7 +48,8 @@ class Reply:
 
     @property
     def ran_out(self) -> bool:
-        return self.finish_reason in ("length", "repetition")
+        spent = not self.spoke and 0 < self.budget <= self.tokens  # Not every server says `length`.
+        return spent or self.finish_reason in ("length", "repetition")
 
     @property
     def tokens(self) -> int:
@@ -62,6 +64,9 @@ class Reply:
     def fail(self, failure: Failure, error: str) -> None:
         if self.failure is None:
             self.failure, self.error = failure, error[:KEPT_OF_AN_ERROR]
+
+    def fail_as_endless(self) -> None:
+        self.fail("broken", f"The stream did not end: it passed {self.pieces} tokens, with max_tokens {self.budget}.")
 
     def absorb(self, document: Any) -> bool:
         """Add a whole reply or one event of a stream, and say whether it carried a token."""
@@ -82,9 +87,9 @@ class Reply:
             return False
         self.finish_reason = text_at(choice, "finish_reason") or self.finish_reason
         self.token_ids += [token for token in list_at(choice, "token_ids") if isinstance(token, int)]
-        message = dig(choice, "delta") or dig(choice, "message")
+        message = dig(choice, "delta") or (None if self.pieces else dig(choice, "message"))
         content = text_at(message, "content")
-        reasoning = text_at(message, "reasoning") or text_at(message, "reasoning_content")
+        reasoning = next(filter(None, (text_at(message, name) for name in _REASONING_FIELDS)), "")
         for part in list_at(message, "content"):
             content += text_at(part, "text")
             reasoning += text_at(part, "thinking") + "".join(

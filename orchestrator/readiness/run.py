@@ -22,7 +22,12 @@ Check = Callable[[Probe], str]
 Stage = list[tuple[Probe, Check]]
 _TRANSPORT = ("unreachable", "generation_hung", "server_error", "request_rejected")
 _POOLING = {"embed": pooling.embed, "rerank": pooling.rerank}
-_SPECIAL_FIELDS = {"schema": "response_format", "own_schemas": "response_format", "tools": "tools"}
+_SPECIAL_FIELDS = {
+    "switch": "chat_template_kwargs",
+    "schema": "response_format",
+    "own_schemas": "response_format",
+    "tools": "tools",
+}
 
 
 def run_probes(
@@ -46,7 +51,7 @@ def run_probes(
     waits = [reply.first_token for reply in sound[:3] if reply.first_token is not None]
     longest = max(sound, key=lambda reply: reply.pieces, default=None)
     return Readiness(
-        verdict=verdict_of(findings, probes),
+        verdict="inconclusive" if session.client.cancelled.is_set() else verdict_of(findings, probes),
         url=session.redact(session.client.url),
         model=clip(session.server.model, session.redact),
         engine=session.server.engine,

@@ -13,12 +13,13 @@ from orchestrator.readiness.degenerate import loop_period
 from orchestrator.readiness.expectations import Expectations
 from orchestrator.readiness.families import Family, family_of
 from orchestrator.readiness.questions import KNOWN, Question
-from orchestrator.readiness.reply import Reply
+from orchestrator.readiness.reply import Reply, dig
 from orchestrator.readiness.server import Server
 
 T = TypeVar("T")
 BUSY_TIMEOUTS, SHORTEST_BUSY_WAIT = 10, 60
 SLOWEST_DECODING = 5
+TERSE = 16
 LOOPING_THOUGHTS_SECONDS = 120
 _FULL = re.compile("queue|overload|busy|capacity|too many|slot|try again|retry", re.IGNORECASE)
 
@@ -105,13 +106,18 @@ class Session:
         return reply
 
     def _unstreamed_seconds(self, call: Call) -> float:
-        """How long a reply that shows nothing until its end may take at the pace seen so far."""
-        if (call.reply.request or {}).get("stream"):
+        """How long a reply that shows nothing until its end may take, at the pace seen so far."""
+        request = call.reply.request
+        sound = [reply for reply in self.replies if not reply.failure]
+        # Some servers take `stream` and answer whole all the same.
+        if not sound or (dig(request, "stream") and any(reply.document is None for reply in sound)):
             return 0
-        paces = [reply.tokens / reply.seconds for reply in self.replies if reply.tokens >= 16 and not reply.failure]
-        # A model that has not thought will not use its budget.
-        tokens = call.reply.budget if paces else min(call.reply.budget, 16)
-        return 1.5 * tokens / min(paces, default=SLOWEST_DECODING)
+        switch = dig(request, "chat_template_kwargs")
+        alike = [reply.tokens for reply in sound if dig(reply.request, "chat_template_kwargs") == switch]
+        if alike and max(alike) < TERSE:
+            return 0
+        paces = (reply.tokens / reply.seconds for reply in sound if reply.tokens >= TERSE)
+        return 1.5 * call.reply.budget / min(paces, default=SLOWEST_DECODING)
 
     def _wait(self, call: Call, patience: float) -> Reply:
         timeout = self.expected.token_timeout
@@ -125,11 +131,9 @@ class Session:
                 now = time.monotonic()
                 if call.reply.pieces:
                     self._excused[call] = call.last_token
-                if now > max(call.started + timeout, checked + 1):
+                if now > max(call.started + timeout, checked + 0.5):
                     checked = now
-                    if self._loops(call.reply, now - call.started):
-                        reply = call.abandon()
-                        reply.finish_reason = "repetition"
+                    if reply := _cut_short(call, now - call.started):
                         return reply
                 quiet_since = max(self._last_progress, *self._excused.copy().values())
                 if now < max(quiet_since, busy_at, looked) + timeout / 4:
@@ -146,11 +150,21 @@ class Session:
         finally:
             del self._excused[call]
 
-    @staticmethod
-    def _loops(reply: Reply, seconds: float) -> bool:
-        # Thoughts get longer, since a model sometimes works its way out of a loop.
-        text = reply.content or (reply.reasoning if seconds > LOOPING_THOUGHTS_SECONDS else "")
-        return bool(loop_period(text, at_least=200))
+
+def _cut_short(call: Call, seconds: float) -> Reply | None:
+    """End a reply that has outlasted the timeout, if its tokens are no progress."""
+    live = call.reply
+    # Thoughts get longer, since a model sometimes works its way out of a loop.
+    text = live.content or (live.reasoning if seconds > LOOPING_THOUGHTS_SECONDS else "")
+    if live.pieces > 2 * live.budget + 256:
+        reply = call.abandon()
+        reply.fail_as_endless()
+    elif loop_period(text, at_least=200):
+        reply = call.abandon()
+        reply.finish_reason = "repetition"
+    else:
+        return None
+    return reply
 
 
 def _given_up(call: Call, silence: float, *, busy: bool, measured: bool) -> Reply:

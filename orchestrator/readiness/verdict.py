@@ -17,7 +17,10 @@ _EXPLAINED_BY = {
     "tool_call_missing": _MISROUTED,
 }
 _BASIC_PROBES = ("identity", "answers", "embed", "rerank", "survival")
-_USELESS = ("unreachable", "generation_hung", "server_error", "garbage_output", "wrong_answer")
+_FATAL_IN: dict[str, tuple[str, ...]] = {
+    **dict.fromkeys(("unreachable", "generation_hung", "server_error", "wrong_answer"), _BASIC_PROBES),
+    "garbage_output": (*_BASIC_PROBES, "thinking", "concurrent"),
+}
 
 
 def distil(findings: Iterable[Finding]) -> tuple[Finding, ...]:
@@ -42,4 +45,4 @@ def verdict_of(
 
 def of_no_use(readiness: Readiness) -> bool:
     """Whether no client can be served, so that a restart, which is a second cold start, is worth its price."""
-    return any(finding.code in _USELESS and finding.probe in _BASIC_PROBES for finding in errors_in(readiness.findings))
+    return any(finding.probe in _FATAL_IN.get(finding.code, ()) for finding in errors_in(readiness.findings))

@@ -8,6 +8,8 @@ from orchestrator.readiness.reply import Reply, dig, error_text, parse_json
 from orchestrator.text import MIB
 
 MOST_BYTES = 8 * MIB
+# Some servers do not count thoughts against `max_tokens`.
+MOST_EXTRA_TOKENS = 20_000
 _EVENT_STARTS = (b"data:", b"event:", b"id:", b"retry:", b":")
 _ABORTS = ("abort", "error", "server_interrupted")
 
@@ -81,8 +83,8 @@ def _read_events(reply: Reply, lines: Iterable[bytes], on_token: Callable[[], No
         kept += len(data)
         if kept > MOST_BYTES + 1024 * budget:
             raise TooLarge
-        if reply.pieces > 2 * budget + 256:
-            reply.fail("broken", f"The stream did not end: it passed {reply.pieces} tokens, with max_tokens {budget}.")
+        if reply.pieces > budget + MOST_EXTRA_TOKENS:
+            reply.fail_as_endless()
         if reply.failure:
             return
         # At 20 tokens a second, reading an obvious loop to the end of the budget would cost minutes.

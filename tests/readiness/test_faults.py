@@ -175,17 +175,13 @@ FAULTS = {
         ),
         "error server_error",
     ),
-    "thoughts that always loop": (
-        lambda asked, said: Said(reasoning="wait, " * 3000) if said.reasoning else said,
-        "error garbage_output",
-    ),
     "another model replies": (lambda asked, said: said.but(model="glm-4.7"), "error wrong_model"),
 }
 
 
 @pytest.mark.parametrize(("behave", "expected"), FAULTS.values(), ids=FAULTS)
 def test_a_server_that_still_has_a_use(behave, expected):
-    readiness = probed(behave, budget="600:1200")
+    readiness = probed(behave, budget="600:1200", model="sim")
     assert found(readiness) == [expected]
     assert readiness.verdict == ("not_ready" if expected.startswith("error") else "ready")
     assert not of_no_use(readiness)
@@ -209,6 +205,12 @@ USELESS = {
     ),
     "broken bytes in reasoning": (lambda asked, said: Said(reasoning="\x07\ufffd" * 5000), "garbage_output"),
     "looping thoughts with no switch": (lambda asked, said: Said(reasoning="the the " * 3000), "garbage_output"),
+    "thoughts that always loop": (
+        lambda asked, said: Said(reasoning="wait, " * 3000) if said.reasoning else said,
+        "garbage_output",
+    ),
+    "a short run of one mark": (lambda asked, said: Said("!" * 20), "garbage_output"),
+    "digits and marks": (lambda asked, said: Said(salad("0123456789.,;")), "garbage_output"),
     "many scripts": (lambda asked, said: Said(salad("abcdжзиابت中文한글9")), "garbage_output"),
     "random words": (lambda asked, said: Said(salad("bcdfgklmaeiou")), "garbage_output"),
     "wrong answers": (lambda asked, said: said.but(content="It is 19, in Lyon."), "wrong_answer"),

@@ -3,6 +3,7 @@
 import itertools
 import json
 import threading
+import time
 
 import pytest
 
@@ -62,6 +63,7 @@ HEALTHY = {
     ),
     "rambles": (rambling(". " + prose(1100)), []),
     "rambles in circles": (rambling(". " + "It is a fine answer to a fine question. " * 200), []),
+    "thinks only about sums": (lambda asked, said: said if "+" in asked.text else said.but(reasoning=""), []),
     "thinks in Chinese": (
         lambda asked, said: said.but(reasoning=said.reasoning and "用户问了一个简单的问题，我直接回答。"),
         [],
@@ -100,6 +102,23 @@ def test_ready(behave, expected):
 )
 def test_dialects(server):
     assert found(probed(server=server, thinking="on", require="schema,tools,switch")) == []
+
+
+def test_a_server_that_does_not_count_thoughts_against_the_budget():
+    def behave(asked, said):
+        asked.budget = 10_000
+        return said.but(reasoning=said.reasoning and prose(600))
+
+    assert found(probed(behave, budget=64)) == []
+
+
+def test_a_slow_thinker_on_a_server_that_never_streams():
+    def behave(asked, said):
+        if asked.switch is None and asked.number < 9:
+            time.sleep(2.8)
+        return whole_only(asked, said)
+
+    assert found(probed(behave, timeout=2)) == []
 
 
 def test_a_server_that_lists_no_models():

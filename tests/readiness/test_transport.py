@@ -70,6 +70,16 @@ def test_100_mb_is_not_read_into_memory(start):
     assert peak < 50 * MIB
 
 
+def test_an_endless_stream_that_is_too_slow_to_reach_any_size_limit():
+    def trickle():
+        for number in itertools.count():
+            time.sleep(0.002)
+            yield event({"content": f"and so {number} "})
+
+    readiness = probed(lambda asked, said: Raw(trickle()), timeout=1, budget=16)
+    assert (found(readiness), readiness.requests) == (["error server_error"], 1)
+
+
 HUNG = {
     "case 18: only the role arrives, then pings": lambda: Raw(forever(b": ping\n\n", event({"role": "assistant"}))),
     "stalls in mid-stream": lambda: Raw(forever(b"", event({"content": "The"}))),
@@ -102,11 +112,11 @@ def test_case_17_a_deadlock_after_good_replies_while_the_queue_grows(good_replie
 
 def test_a_server_that_stays_busy_is_inconclusive(monkeypatch):
     monkeypatch.setattr(session, "SHORTEST_BUSY_WAIT", 0.1)
-    monkeypatch.setattr(session, "BUSY_TIMEOUTS", 1.5)
+    monkeypatch.setattr(session, "BUSY_TIMEOUTS", 1)
     count = itertools.count()
     routes = {"/metrics": lambda body: Raw(f"vllm:generation_tokens_total {next(count)}\n")}
     for behave in lambda asked, said: Raw(forever(b"")), lambda asked, said: error(429, "full"):
-        readiness = probed(behave, routes, timeout=0.6)
+        readiness = probed(behave, routes, timeout=1)
         assert (readiness.verdict, found(readiness)) == ("inconclusive", ["warning server_busy"])
 
 

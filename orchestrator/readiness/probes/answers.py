@@ -34,7 +34,8 @@ def _answer(probe: Probe, question: Question) -> None:
     try:
         reply = probe.ask(request)
     except Fault as fault:
-        if question is not KNOWN[0] or fault.code not in _REFUSALS or not _find_dialect(probe, fault):
+        refused = fault.code in _REFUSALS and fault.reply and fault.reply.pieces <= fault.reply.budget
+        if not (question is KNOWN[0] and refused and _find_dialect(probe, fault)):
             raise
         reply = probe.ask(request)
     check_author(probe, reply)

@@ -36,7 +36,9 @@ def check_author(probe: Probe, reply: Reply) -> None:
     if not any(name in author or author in name for name in names):
         fault = Fault("wrong_model", f"Asked for {server.model}, but the reply is from", reply, reply.model)
         # A gateway may name the model behind its alias.
-        probe.note(fault, "error" if server.engine or not server.names else "warning")
+        probe.note(
+            fault, "error" if probe.session.expected.model and (server.engine or not server.names) else "warning"
+        )
 
 
 def key(probe: Probe, task: str | None) -> str:

@@ -3,7 +3,7 @@
 from functools import partial
 from typing import Any
 
-from orchestrator.readiness.probe import Probe
+from orchestrator.readiness.probe import Probe, any_answer
 from orchestrator.readiness.questions import CAPITAL, SCHEMA, Question
 from orchestrator.readiness.reading import Fault
 from orchestrator.readiness.reply import Reply, parse_json
@@ -32,7 +32,9 @@ def _bind(probe: Probe, question: Question, schema: dict[str, Any], thinking: bo
     arm = "" if thinking is None else f"With thinking {'on' if thinking else 'off'}: "
 
     def thought(request: Request, reply: Reply) -> Fault | None:
-        if should_think and not reply.thought and not violation(reply.content, schema):
+        lost = should_think and not reply.thought and not violation(reply.content, schema)
+        # The model may simply see no need to think about this question.
+        if lost and probe.ask(Request(question, thinking), any_answer).thought:
             return Fault("schema_suppresses_reasoning", f"{arm}The model thinks, but not under a schema.", reply)
         return None
 

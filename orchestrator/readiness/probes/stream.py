@@ -10,20 +10,20 @@ from orchestrator.readiness.session import Request, together
 
 def _compare(probe: Probe, thinking: bool | None) -> None:
     question = probe.session.known[0]
-    streamed = probe.session.answers.get((question, thinking))
+    plain = Request(question, thinking)
+    streamed = [probe.session.answers.get((question, thinking)) or probe.ask(plain, any_answer)]
 
     def alike(request: Request, whole: Reply) -> Fault | None:
-        nonlocal streamed
-        # The model may choose differently each time, so a difference must survive asking both ways again.
-        if streamed is None or streamed.thought != whole.thought:
-            streamed = probe.ask(Request(question, thinking), any_answer)
-        if streamed.thought != whole.thought:
-            has, lacks = ("streamed", "whole") if streamed.thought else ("whole", "streamed")
-            message = f"The {has} reply has reasoning, and the {lacks} one never does."
-            return Fault("stream_mismatch", message, whole if streamed.thought else streamed)
-        if not question.answered_in(whole.content) and question.answered_in(streamed.content):
+        if not question.answered_in(whole.content) and question.answered_in(streamed[0].content):
             return Fault("wrong_answer", "The streamed reply is right, but the whole one is", whole, whole.content)
-        return None
+        # A model may decide afresh each time whether to think, so the paths differ only if no two replies agree.
+        if all(reply.thought != whole.thought for reply in streamed):
+            streamed.append(probe.ask(plain, any_answer))
+        if any(reply.thought == whole.thought for reply in streamed):
+            return None
+        has, lacks = ("whole", "streamed") if whole.thought else ("streamed", "whole")
+        message = f"The {has} reply has reasoning, and the {lacks} one never does."
+        return Fault("stream_mismatch", message, streamed[-1] if whole.thought else whole)
 
     probe.ask(Request(question, thinking, stream=False), alike)
 
