@@ -96,9 +96,15 @@ def _syntax_error(error: yaml.YAMLError, lines: list[str], place: Callable[[int]
         if re.search(f"[:,\\[{{-] *[{_CURLY}]", line):
             return _curly_quotes(where)
     problem, context = getattr(error, "problem", error), getattr(error, "context", None)
+    if "nesting depth" in str(problem):
+        return _too_deep(place(numbers[0] + 1))
     start = f" ({context} from line {numbers[-1] + 1})" if context else ""
     fix = "Check the indentation, brackets and quotes. Quote a value that holds `: ` or starts with one of *&!%@{[."
     return bad_file(place(numbers[0] + 1), f"This is not valid YAML: {problem}{start}.", fix)
+
+
+def _too_deep(where: str) -> Refusal:
+    return bad_file(where, f"Values nest deeper than the limit of {MAX_DEPTH} levels.", "Flatten them.")
 
 
 def _odd_space(where: str) -> Refusal:
@@ -135,7 +141,7 @@ class _Builder:
         self._characters += characters
         self._deepest = max(self._deepest, depth)
         if depth > MAX_DEPTH:
-            raise bad_file(where, f"Values nest deeper than the limit of {MAX_DEPTH} levels.", "Flatten them.")
+            raise _too_deep(where)
         if self._values > MAX_VALUES or self._characters > MAX_EXPANDED:
             message = f"With its aliases expanded, the file passes the limit of {MAX_VALUES} values or 4 MiB."
             raise bad_file(where, message, "Use fewer values and aliases.")

@@ -45,9 +45,7 @@ def convert(path: Path, tree: Map) -> Conversion:
 def _convert(source: Source) -> Conversion:
     rendered = render(source)
     call = find_call(rendered.command, rendered.env, rendered.engine)
-    if call is None:
-        message = "The command neither starts vLLM, SGLang or llama.cpp, nor passes their flags to a script."
-        raise source.refusal("command", message, "Put the engine's own call in `command`, and the rest in `pre_exec`.")
+    call = call or _opaque_call(source, rendered)
     for remark in call.remarks:
         source.note("command", "import_script", remark)
     engine, template = call.engine, rendered.template
@@ -86,6 +84,17 @@ def _convert(source: Source) -> Conversion:
     _supply_what_sparkrun_did(source, keys)
     _report_losses(source, arguments, rendered, keys["env"])
     return Conversion(rendered.dialect, keys, source.notes, host)
+
+
+def _opaque_call(source: Source, rendered: Rendered) -> Call:
+    """A script that starts the engine out of sight can be run, but cannot be told its rank."""
+    spans = str(rendered.template.values.get("tensor_parallel") or 1) != "1" or (source.number("min_nodes") or 1) > 1
+    if spans or not rendered.command.strip():
+        message = "The command neither starts vLLM, SGLang or llama.cpp, nor passes their flags to a script."
+        raise source.refusal("command", message, "Put the engine's own call in `command`, and the rest in `pre_exec`.")
+    message = "The command shows no engine call, so it runs unchanged: `model`, `port`, `args` and `listen` miss it."
+    source.note("command", "import_script", message, "Check that `model` and `port` are what the script serves.")
+    return Call(rendered.engine, [], None, rendered.command)
 
 
 def _description(source: Source) -> str:

@@ -58,8 +58,12 @@ def _texts(source: Source, env: dict[str, Any]) -> dict[str, str]:
 
 def _spark_vllm_docker(source: Source, command: str) -> Rendered:
     defaults = source.pairs("defaults")
-    template = Template(defaults | ({"tensor_parallel": 1} if is_true(source.peek("solo_only")) else {}))
+    solo = is_true(source.peek("solo_only"))
+    template = Template(defaults | ({"tensor_parallel": 1} if solo else {}))
     command = mend_continuations(template.python_format(command))
+    if solo and str(defaults.get("tensor_parallel", 1)) != "1":
+        message = f"`solo_only` makes tensor_parallel 1, not {defaults['tensor_parallel']}, as in spark-vllm-docker."
+        source.note("solo_only", "import_nodes", message, "For more nodes, raise `nodes` and `tensor-parallel-size`.")
     env = _texts(source, source.pairs("env"))
     # That launcher exports each variable in double quotes, so the container's shell expands `$` in it.
     late = [name for name, value in env.items() if re.search("[$`]", value) and name.isidentifier()]

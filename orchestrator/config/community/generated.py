@@ -87,7 +87,8 @@ def generate_command(engine: str, model: str, template: Template) -> str:
     for key, value in template.values.items():
         flag = key.replace("_", "-")
         renamed = _RENAMED[engine].get(key)
-        if value is None or (renamed and template.values.get(renamed.replace("-", "_")) is not None):
+        # Where both names are given, the engine's own wins.
+        if value is None or (renamed not in (None, flag) and str(renamed).replace("-", "_") in template.values):
             continue
         if key in valued or renamed:
             words += [f"--{renamed or flag}", _shell_text(value, template)]

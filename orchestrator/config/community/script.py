@@ -29,7 +29,8 @@ class Call:
     engine: str
     words: list[Word]
     """What follows the program."""
-    command: Command
+    command: Command | None
+    """None where the script hides the call, and so must run as it is."""
     script: str
     env: dict[str, str] = field(default_factory=dict)
     prelude: str = ""
@@ -42,22 +43,21 @@ class Call:
     """Where the program is, if the command says."""
     remarks: list[str] = field(default_factory=list)
 
-    @property
-    def rest(self) -> str:
-        return self.script[self.command.end :].rstrip("\\ \t\n")
-
-    def is_last(self) -> bool:
-        alone = not self.command.nested and self.command.opener not in ("|", "||") and self.command.closer != "&"
-        return alone and not split_commands(self.rest)
-
     def surroundings(self, late: list[Word]) -> tuple[list[str], list[str]]:
         """The recipe's `before` and `container.entrypoint`. `late` holds flags that only the container can expand."""
+        if (command := self.command) is None:
+            return [], ["bash", "-c", f"set --\n{self.script}\n", "entry"]
+        rest = self.script[command.end :].rstrip("\\ \t\n")
+        is_last = not (command.nested or command.opener in ("|", "||") or command.closer == "&" or split_commands(rest))
         path = f'export PATH={self.folder}:"$PATH"\n' if self.folder else ""
         prefix = [word.text for word in self.prefix if word.text is not None]
-        plain = not (late or self.stand_in or self.command.redirections) and len(prefix) == len(self.prefix)
-        if plain and self.is_last():
-            before = re.sub(r"&&[\s\\]*$", "|| exit", self.prelude).rstrip("; \t\n")
-            return list(filter(None, [f"{before}\n{path}".strip()])), prefix
+        plain = not (late or self.stand_in or command.redirections) and len(prefix) == len(self.prefix)
+        # Shell options would outlive `before`, and `set -e` has no effect there.
+        if plain and is_last and not re.search(r"(^|[\s;&])(set|trap|shopt) ", self.prelude):
+            before = re.sub(r"&&[\s\\]*$", "|| exit", self.prelude).strip()
+            # The original went on whatever its last step returned.
+            ending = path or "true" * bool(before and not re.search(r"(^|\n)export [^\n;]*;?$|\|\| exit$", before))
+            return list(filter(None, [f"{before}\n{ending}".strip()])), prefix
         call = [*(word.raw for word in self.prefix), self.stand_in, '"${engine[@]}"', *(word.raw for word in late)]
         lines = [
             # A Ray worker starts no engine, and the original's command never ran there.
@@ -65,9 +65,9 @@ class Call:
             f"{_DROP_PROGRAM[self.engine]}\n" if self.stand_in else "",
             f'engine=("$@")\n{self.prelude}',
             f"PATH={self.folder}:$PATH " if self.folder else "",
-            "exec " * self.is_last() + " ".join(filter(None, [*call, *self.command.redirections])),
-            self.rest if not self.is_last() else "",
-            "\nwait" * (self.command.closer == "&"),
+            "exec " * is_last + " ".join(filter(None, [*call, *command.redirections])),
+            rest if not is_last else "",
+            "\nwait" * (command.closer == "&"),
         ]
         return [], ["bash", "-c", "".join(lines) + "\n", "entry"]
 
@@ -90,8 +90,10 @@ def find_call(script: str, env: Mapping[str, str], engine: str, depth: int = 0) 
             others.append(call)
         variables.learn(command)
     if not (calls or others):
+        for command in commands:
+            _refuse_docker(command.words[0])
         return None
-    call = max(reversed(calls or others), key=lambda found: not found.command.nested)
+    call = max(reversed(calls or others), key=lambda found: not (found.command and found.command.nested))
     call.remarks = remarks
     if len(calls) > 1:
         remarks.append("The command starts an engine more than once; all but one call stay in a script, unchecked.")
@@ -173,6 +175,7 @@ def _as_stand_in(command: Command, words: list[Word], script: str, engine: str) 
 
 def _lift_environment(call: Call, commands: list[Command], variables: Variables) -> None:
     """Plain exports at the top, and assignments in front of the program, are clearer as `env`."""
+    assert call.command
     start = 0
     for command, following in pairwise(commands):
         values = [variables.value(word) for word in assignments(command)]

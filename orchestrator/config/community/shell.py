@@ -105,8 +105,9 @@ class _Scanner:
             if redirection:
                 self._match(_BLANKS)
             word = self._word(nesting)
+            opens_function = word.raw == "{" and current and [w.raw for w in current.words[:1]] == ["function"]
             is_keyword = word.raw in _KEYWORDS and current is None
-            if not redirection and (is_keyword or (word.raw == "{" and current and current.words[0].raw == "function")):
+            if not redirection and (is_keyword or opens_function):
                 blocks = max(0, blocks + (word.raw in _OPENERS) - (word.raw in _CLOSERS))
                 current = None
                 continue
