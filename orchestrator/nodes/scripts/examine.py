@@ -70,7 +70,7 @@ def vllm_parsers(args: Any) -> None:
                     getattr(manager, f"import_{kind.lower()}_parser")(plugin)
                 known = manager.list_registered()
                 if name not in known:
-                    say(flag, json.dumps([name, sorted(known)]))
+                    say(flag, " | ".join([name, *sorted(known)]))
                 break
 
 

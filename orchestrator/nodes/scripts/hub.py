@@ -64,8 +64,10 @@ def verify(path: Path) -> None:
         raise OSError(f"{path.name} arrived with the wrong checksum")
 
 
-def download(report: dict[str, Any], name: str, commit: str, cache: str, files: list[str]) -> dict[str, Any]:
+def download(report: dict[str, Any], name: str, commit: str, cache: str, files: list[str], plain: bool) -> Any:
     """The last file goes only once the others have arrived."""
+    if plain:
+        os.environ["HF_HUB_DISABLE_XET"] = "1"
     from huggingface_hub import hf_hub_download
 
     arrived: list[int] = []

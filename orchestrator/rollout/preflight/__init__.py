@@ -98,7 +98,7 @@ def _check_architecture(context: Context, survey: Survey) -> Iterator[Finding]:
         for image in survey.images[node].images if wanted else ():
             if image.id == image_id and image.architecture not in ("", wanted):
                 message = f"the image is built for {image.architecture}, and this machine is {wanted}."
-                yield error("image_architecture", node, message, f"Use an image built for linux/{wanted}.")
+                yield error("wrong_cpu_architecture", node, message, f"Use an image built for linux/{wanted}.")
 
 
 def _check_model(context: Context, plan: Plan, staying: Mapping[str, int], place: Place) -> list[Finding]:

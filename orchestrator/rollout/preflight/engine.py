@@ -8,6 +8,7 @@ from pathlib import Path
 from orchestrator.errors import OrchestrateError
 from orchestrator.findings import Finding, errors_in
 from orchestrator.nodes.cluster import each
+from orchestrator.nodes.shell import Completed
 from orchestrator.records.events import Event
 from orchestrator.rollout.context import Context
 from orchestrator.rollout.plan import Rank
@@ -45,7 +46,7 @@ def _same_ray(versions: Mapping[str, str]) -> Iterator[Finding]:
     if len(set(versions.values())) > 1:
         listed = "; ".join(f"{node} has {version}" for node, version in versions.items())
         yield error(
-            "ray_differs", "", f"Ray needs the same versions on every node: {listed}.", "Install the same ones."
+            "version_mismatch", "", f"Ray needs the same versions on every node: {listed}.", "Install the same ones."
         )
 
 
@@ -111,7 +112,7 @@ def _ask(context: Context, rank: Rank, place: Place | None, at_once: int) -> tup
     redact = Redactor(value for name, value in context.secrets.items() if name != "HF_ENDPOINT")
     said = answers.read_answers(redact(done.output))
     if "started" not in said:
-        return {}, [answers.could_not_start(rank, type(done)(done.status, redact(done.output), redact(done.errors)))]
+        return {}, [answers.could_not_start(rank, Completed(done.status, redact(done.output), redact(done.errors)))]
     judged = list(answers.judge(rank, world, said))
     # An error is asked about again each time, since its cure may lie outside what the entry depends on.
     if answers.is_settled(said) and not errors_in(judged) and not findings:

@@ -52,7 +52,7 @@ def split(spec: Spec, args: Args, config: Config) -> Iterator[Finding]:
         may_pad = _is_modified(spec) or _overridden(args) or args.get("device") == "cpu"
         message = f"{spec.recipe.model} has {odd}, which do not split {attention} ways."
         fix = f"Use a tensor-parallel size that divides them, or split by layers with `{pipeline}`."
-        yield (warning if may_pad else error)("heads_indivisible", "", message, fix)
+        yield (warning if may_pad else error)("model_not_divisible", "", message, fix)
     quantization = config.get("quantization_config")
     blocks = quantization.get("weight_block_size") if isinstance(quantization, dict) else None
     block = blocks[0] if isinstance(blocks, list) and blocks and isinstance(blocks[0], int) else 0
@@ -61,7 +61,7 @@ def split(spec: Spec, args: Args, config: Config) -> Iterator[Finding]:
     if block and size > 1 and width % (size * block) and not by_expert and not args.get("moe-a2a-backend"):
         message = f"Its experts are {width} wide, which {size} ranks cannot share in whole blocks of {block}."
         flag = f"ep-size: {size}" if engine == "sglang" else "enable-expert-parallel: true"
-        yield warning("blocks_indivisible", "", message, f"Unless the image pads them, add `{flag}`.")
+        yield warning("model_not_divisible", "", message, f"Unless the image pads them, add `{flag}`.")
 
 
 def _is_modified(spec: Spec) -> bool:
@@ -128,7 +128,9 @@ def fit(
         if (needed := tokens * kv_bytes_per_token(args, _text_config(config))) > allowed - size:
             message = f"One request of {tokens} tokens needs about {gib(needed)} of KV cache; "
             message += f"the weights leave {gib(allowed - size)}."
-            yield warning("kv_cache_small", "", message, "Lower `max-model-len`, or raise `gpu-memory-utilization`.")
+            yield warning(
+                "kv_cache_too_small", "", message, "Lower `max-model-len`, or raise `gpu-memory-utilization`."
+            )
     if spec.recipe.engine == "sglang" and min(rooms)[0] < 0.9 * max(rooms)[0]:
         node = ranks[rooms.index(min(rooms))].node
         message = (

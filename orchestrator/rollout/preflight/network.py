@@ -31,7 +31,9 @@ def _has(facts: Facts, address: str) -> bool:
 
 def listen(facts: Facts, address: str) -> Iterator[Finding]:
     if not _has(facts, address):
-        yield error("address_missing", facts.node, f"no interface has {address}.", "Correct the inventory's `listen`.")
+        yield error(
+            "address_not_local", facts.node, f"no interface has {address}.", "Correct the inventory's `listen`."
+        )
 
 
 def own_end(node: Node, facts: Facts) -> Iterator[Finding]:
@@ -42,7 +44,7 @@ def own_end(node: Node, facts: Facts) -> Iterator[Finding]:
         fix = (
             "Check the cable and `ip address`. Keep the address in netplan, or correct the inventory's `interconnect`."
         )
-        yield error("address_missing", node.name, f"no interface has its interconnect address, {address}.", fix)
+        yield error("address_not_local", node.name, f"no interface has its interconnect address, {address}.", fix)
     elif (interface := facts.interface_with(address)) and not interface.up:
         fix = f"Check the cable at both ends, and `ip link show {interface.name}`."
         yield error("link_down", node.name, f"the link on {interface.name} ({address}) is down.", fix)
@@ -150,7 +152,8 @@ def variables(
         if written.get("NCCL_IB_HCA") and rank.env.get("NCCL_NET") == "IB" and not _devices(rank, facts):
             wrong["NCCL_IB_HCA"] = "active RDMA device"
     for name, thing in wrong.items():
-        yield error("env_wrong", node, f"{name}={written[name]} names no {thing} of this node.", _LEAVE_OUT)
+        code = "address_not_local" if thing == "address" else "interface_wrong"
+        yield error(code, node, f"{name}={written[name]} names no {thing} of this node.", _LEAVE_OUT)
     if spans_nodes and (empty := [device for device in _devices(rank, facts) if device in empty_gids]):
         message = f"NCCL_IB_GID_INDEX={gid_index(rank)} is an empty entry on {empty[0]}."
         yield error("gid_empty", node, message, "Remove it from the recipe's `env`; NCCL picks the right one itself.")

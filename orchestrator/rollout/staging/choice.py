@@ -7,7 +7,7 @@ from pathlib import PurePosixPath
 
 from orchestrator.config.spec import Pins, Weights
 from orchestrator.findings import Finding
-from orchestrator.nodes.scripts.weights import CONFIGS, TOKENIZER
+from orchestrator.nodes.scripts.weights import CONFIGS, TOKENIZER, WEIGHTS
 from orchestrator.rollout.staging.survey import Holding, Place
 from orchestrator.rollout.staging.wants import Want
 
@@ -67,14 +67,14 @@ def weights_at(want: Want, holding: Holding, where: Where) -> Weights:
 
 def to_copy(want: Want, files: Mapping[str, int], target: Place) -> list[str]:
     """The files that `target` lacks. One that every whole copy needs comes last, so no earlier state looks whole."""
-    lacking = sorted((name for name in files if name not in target.files), key=lambda name: -files[name])
+    lacking = [name for name in files if name not in target.files]
+    # An index goes first, since it tells what else belongs.
+    lacking.sort(key=lambda name: (not name.endswith(".index.json"), -files[name]))
+    no_config = "config" in want.needs and not set(CONFIGS) & set(target.files)
     essential = [
+        *(name for name in lacking if no_config and name in CONFIGS and len(set(CONFIGS) & set(files)) == 1),
         *(name for name in lacking if name in target.missing),
-        *(
-            name
-            for name in lacking
-            if "config" in want.needs and name in CONFIGS and not set(CONFIGS) & set(target.files)
-        ),
+        *(name for name in lacking if "the weights" in target.missing and name.endswith(WEIGHTS)),
         *(name for name in lacking if "a tokenizer" in target.missing and TOKENIZER.search(name)),
         *lacking,
     ]
@@ -86,7 +86,7 @@ def problems(want: Want, held: Held, where: Where, nodes: Sequence[str]) -> Iter
     places = {node: at.at(where) for node, at in held.items()}
     source = next((node for node, place in places.items() if place.whole), None)
     cure = f"it is then copied from {source}" if source else "it is then fetched" if isinstance(where, str) else ""
-    for node in nodes:
+    for node in nodes if source else places:
         place = places[node]
         for name, why in list(place.damaged.items())[:5]:
             path = shlex.quote(f"{place.folder}/{name}")
@@ -98,7 +98,7 @@ def problems(want: Want, held: Held, where: Where, nodes: Sequence[str]) -> Iter
             message = f"{node}: {place.folder}/{odd} is not the same file as on {source}."
             fix = f"Remove the copy that is wrong. A node without {want.name} gets it from one that has it."
             yield Finding(code="weights_differ", severity="error", message=message, fix=fix, node=node)
-    if not source and want.repo is None and not any(places[node].damaged for node in nodes):
+    if not source and want.repo is None and not any(place.damaged for place in places.values()):
         node, best = max(places.items(), key=lambda item: len(item[1].files))
         lacks = ", ".join(best.missing[:3]) + (f" and {len(best.missing) - 3} more" if len(best.missing) > 3 else "")
         message = (

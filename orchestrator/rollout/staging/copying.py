@@ -8,14 +8,13 @@ from orchestrator.errors import OrchestrateError, Refusal
 from orchestrator.rollout.context import Context
 from orchestrator.rollout.staging.jobs import Job, JobFailed, Meter
 
-_LOOPBACK = "127.0.0.1"
-
 
 def copy(context: Context, name: str, source: str, target: str, items: Sequence[Mapping[str, Any]]) -> None:
     """`items` are as `scripts/transfer.py` takes them. Where the link does not lead there, the head uses SSH."""
     inventory = context.spec.inventory
     address = next(node.interconnect for node in inventory.nodes if node.name == target)
-    host = address if address and context.facts[target].interface_with(address) else _LOOPBACK
+    linked = address is not None and context.facts[target].interface_with(address) is not None
+    host = address if address and linked else "127.0.0.1"
     shared: dict[str, Any] = {"token": secrets.token_hex(16), "items": items}
     total = sum(item["size"] for item in items)
 
@@ -30,7 +29,7 @@ def copy(context: Context, name: str, source: str, target: str, items: Sequence[
         with Job(context.cluster[target], "transfer", end="receive", host=host, **shared) as receiver:
             port = receiver.wait("port")
             try:
-                reached = host != _LOOPBACK and send(host, port)
+                reached = linked and send(host, port)
                 if not reached and source == inventory.head.name:
                     with context.cluster[target].reach(host, port) as near:
                         reached = send(*near, route=", over SSH")

@@ -12,10 +12,12 @@ from orchestrator.nodes.facts import Facts
 from orchestrator.rollout.context import Context
 from orchestrator.rollout.staging.jobs import Job, JobFailed, Meter
 from orchestrator.rollout.staging.wants import Want
-from orchestrator.text import Redactor
+from orchestrator.text import GIB, Redactor
 
 _DESCRIBE_SECONDS = 90
 _STALL_SECONDS = 1200
+# The hub's Xet client can buffer gigabytes, which a model that is serving may not have left. Plain HTTP needs little.
+_XET_MEMORY, _LARGEST_PLAIN_FILE = 16 * GIB, 50 * 10**9
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,8 @@ def download(context: Context, want: Want, listing: Listing, files: Sequence[str
         if time.monotonic() - meter.moved_at > _STALL_SECONDS:
             raise JobFailed(f"nothing arrived for {_STALL_SECONDS // 60} minutes")
 
-    _ask(context, want, watch, action="download", commit=listing.commit, cache=head.hub, files=files)
+    tight = head.memory.get("MemAvailable", 0) < _XET_MEMORY and max(listing.files.values()) < _LARGEST_PLAIN_FILE
+    _ask(context, want, watch, action="download", commit=listing.commit, cache=head.hub, files=files, plain=tight)
     meter(total)
 
 
@@ -87,10 +90,11 @@ def _ask(context: Context, want: Want, progress: Callable[[int], None], **argume
     kinds, name = result["failure"], want.repo
     token = "set HF_TOKEN to a token that may read it"
     if "GatedRepoError" in kinds:
-        raise Refusal(f"{name} is gated.", f"Accept its terms on the hub, and {token}.", code="model_gated")
+        raise Refusal(f"{name} is gated.", f"Accept its terms on the hub, and {token}.", code="model_access_denied")
     if "RevisionNotFoundError" in kinds:
         revision = arguments.get("revision") or arguments.get("commit")
-        raise Refusal(f"{name} has no revision {revision}.", "Correct `revision`.", code="model_not_found")
+        fix = f"Correct `revision`, or take the newest with `orchestrate pull {context.spec.name} --refresh`."
+        raise Refusal(f"{name} has no revision {revision}.", fix, code="model_not_found")
     if "RepositoryNotFoundError" in kinds:
         fix = f"Check the name. If the model is private, {token}."
         raise Refusal(f"The hub has no model {name}, and no node has a whole copy.", fix, code="model_not_found")

@@ -1,0 +1,178 @@
+"""With a model serving, each launch that is bound to fail is refused, named, and leaves that model answering."""
+
+import json
+import struct
+import threading
+from contextlib import contextmanager
+
+import pytest
+
+from tests.lab.rig import GIB, engines
+from tests.lab.test_staging import run
+
+CHAT = json.dumps({"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 2})
+
+
+@pytest.fixture(scope="module")
+def serving(lab):
+    lab.reset()
+    lab.inventory()
+    lab.recipe("chat")
+    run(lab, "up", "chat")
+    return lab
+
+
+@contextmanager
+def answering_throughout(lab):
+    statuses, done = [], threading.Event()
+    ask = ["curl", "-fsm", "60", "-H", "Content-Type: application/json", "-d", CHAT, "spark-a:8000/v1/chat/completions"]
+
+    def poll():
+        while not done.wait(1):
+            statuses.append(lab.controller.run(ask, check=False).returncode)
+
+    def containers():
+        return lab.each(lambda node: node.run("docker ps --all --format '{{.ID}} {{.State}}'").stdout)
+
+    before, poller = containers(), threading.Thread(target=poll)
+    poller.start()
+    try:
+        yield
+    finally:
+        done.set()
+        poller.join()
+    assert {*statuses, lab.controller.run(ask, check=False).returncode} == {0}
+    assert containers() == before
+
+
+def errors(result):
+    return {
+        (f["code"], f["node"]): f"{f['message']} {f['fix']}" for f in result["findings"] if f["severity"] == "error"
+    }
+
+
+def refused(lab, kind="fast", **keys):
+    lab.recipe("next", kind, **keys)
+    with answering_throughout(lab):
+        return errors(run(lab, "up", "next", status=2))
+
+
+def copy_of_the_toy(lab, name, **changes):
+    config = json.loads((engines.TOY / "config.json").read_text()) | changes
+    for node in lab.nodes:
+        node.run(f"cp -r /srv/models/toy /srv/models/{name}")
+        node.write(f"/srv/models/{name}/config.json", json.dumps(config))
+    return f"/srv/models/{name}"
+
+
+real_engines = pytest.mark.parametrize("kind", ["vllm", pytest.param("sglang", marks=pytest.mark.slow)])
+
+
+@real_engines
+def test_an_unknown_flag(serving, kind):
+    [(where, said)] = refused(serving, kind, args={"gdn-decode-kernal": "b12x"}).items()
+    assert (where, "--gdn-decode-kernal" in said) == (("unknown_flag", "spark-a"), True)
+
+
+@real_engines
+def test_an_unknown_architecture(serving, kind):
+    model = copy_of_the_toy(serving, f"future-{kind}", architectures=["Qwen9ForCausalLM"])
+    found = refused(serving, kind, model=model, args={"reasoning-parser": "qwen33"} if kind == "vllm" else {})
+    assert "Qwen9ForCausalLM" in found["unknown_architecture", "spark-a"]
+    assert kind != "vllm" or "It has qwen3" in found["unknown_parser", "spark-a"]
+
+
+def test_llamacpp_names_a_flag_and_an_architecture_in_one_pass(serving):
+    gguf = serving.head.path("/srv/models/future.gguf")
+    gguf.write_bytes((engines.TOY / "toy.gguf").read_bytes().replace(b"qwen3", b"qwen9"))
+    found = refused(serving, "llamacpp", model="/srv/models/future.gguf", args={"no-such-flag": True})
+    assert set(found) == {("unknown_flag", "spark-a"), ("unknown_architecture", "spark-a")}
+
+
+def test_an_image_without_ray(serving):
+    found = refused(serving, "vllm-ray", container={"image": "lab/vllm-no-ray"})
+    assert set(found) == {("ray_missing", "spark-a"), ("ray_missing", "spark-b")}
+
+
+def test_a_truncated_shard_on_the_worker(serving):
+    model = copy_of_the_toy(serving, "cut")
+    serving.worker.run(f"truncate -s -1000 {model}/model.safetensors")
+    [(where, said)] = refused(serving, model=model).items()
+    assert (where, f"{model}/model.safetensors is truncated" in said) == (("weights_damaged", "spark-b"), True)
+
+
+def test_a_model_too_large_whose_heads_do_not_split(serving):
+    model, size = copy_of_the_toy(serving, "huge", dtype="bfloat16", num_attention_heads=9), 300 * GIB
+    header = json.dumps({"w": {"dtype": "U8", "shape": [size], "data_offsets": [0, size]}}).encode()
+    for node in serving.nodes:
+        with node.path(f"{model}/model.safetensors").open("wb") as file:
+            file.write(struct.pack("<Q", len(header)) + header)
+            file.truncate(file.tell() + size)
+    found = refused(serving, model=model)
+    assert set(found) == {("model_too_large", ""), ("model_not_divisible", "")}
+    assert "300.0 GiB" in found["model_too_large", ""]
+
+
+def test_an_mtu_mismatch_a_stale_gid_and_a_wrong_interface_in_one_pass(serving):
+    serving.worker.set_link(mtu=9000)
+    try:
+        found = refused(serving, env={"NCCL_IB_GID_INDEX": "7", "GLOO_SOCKET_IFNAME": "eth0"})
+    finally:
+        serving.worker.set_link(mtu=1500)
+    assert {code for code, _ in found} == {"mtu_mismatch", "gid_empty", "interface_wrong"}
+    assert "mtu 9000" in found["mtu_mismatch", "spark-a"]
+
+
+def test_a_mod_that_fails(serving):
+    mod = serving.controller.work / "recipes/broken/run.sh"
+    mod.parent.mkdir(parents=True, exist_ok=True)
+    mod.write_text("#!/bin/bash\necho hunk 1 does not apply\nexit 3\n")
+    assert "hunk 1 does not apply" in refused(serving, mods=["broken"])["mod_failed", "spark-b"]
+
+
+def test_no_engine_is_imported_without_memory_to_spare(serving):
+    serving.recipe("next", "vllm", args={"gdn-decode-kernal": "b12x"})
+    serving.head.set_meminfo(available=2 * GIB)
+    try:
+        findings = run(serving, "doctor", "next")["findings"]
+    finally:
+        serving.head.set_meminfo()
+    assert any(f["code"] == "check_unknown" and "2.0 GiB" in f["message"] for f in findings)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["vllm-ray", "sglang", "llamacpp"])
+def test_a_good_recipe_draws_no_finding_and_is_tried_once(serving, kind):
+    serving.recipe("next", kind)
+    first, second = (serving.orchestrate("doctor", "next", "--json", check=True) for _ in range(2))
+    assert json.loads(first.stdout)["findings"] == json.loads(second.stdout)["findings"] == []
+    assert ("Trying" in first.stderr, "Trying" in second.stderr) == (True, False)
+
+
+@pytest.mark.slow
+def test_a_flag_that_a_mod_adds_is_accepted(serving):
+    mod = serving.controller.work / "recipes/adds-flag/run.sh"
+    mod.parent.mkdir(parents=True, exist_ok=True)
+    mod.write_text(
+        "#!/bin/bash\npython3 - <<'END'\nimport importlib.util, pathlib\n"
+        "file = pathlib.Path(importlib.util.find_spec('vllm').origin).parent / 'entrypoints/cli/serve.py'\n"
+        "line = 'serve_parser = make_arg_parser(serve_parser)'\n"
+        "file.write_text(file.read_text().replace(line, line + '; serve_parser.add_argument(\"--brand-new\")'))\nEND\n"
+    )
+    serving.recipe("next", "vllm", mods=["adds-flag"], args={"brand-new": "yes"})
+    assert run(serving, "doctor", "next")["findings"] == []
+
+
+def test_a_dead_link(lab):
+    """The model that serves is on one node, so that it can outlive the link."""
+    lab.reset()
+    lab.inventory()
+    lab.recipe("chat", nodes=1)
+    run(lab, "up", "chat")
+    lab.worker.run(f"ip route add blackhole {lab.head.interconnect}", "root")
+    try:
+        assert set(refused(lab)) == {("link_unreachable", "spark-a"), ("link_unreachable", "spark-b")}
+    finally:
+        lab.worker.run(f"ip route del blackhole {lab.head.interconnect}", "root")
+    lab.worker.set_link(up=False)
+    assert set(refused(lab)) == {("link_down", "spark-a"), ("link_down", "spark-b")}
