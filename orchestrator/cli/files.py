@@ -146,7 +146,7 @@ def import_recipe(
             print_json({"format": 1, **result, "findings": [finding.model_dump() for finding in findings]})
             return
         if not output:
-            print(text, end="", flush=True)
+            typer.echo(text.encode(), nl=False)
         if findings:
             note(_describe(findings))
         if output:

@@ -91,6 +91,8 @@ def _syntax_error(error: yaml.YAMLError, lines: list[str], place: Callable[[int]
         line, where = lines[number], place(number + 1)
         if re.match(r"[ -]*\t", line):
             return bad_file(where, "The line is indented with a tab, which YAML forbids.", "Indent with spaces.")
+        if line.startswith("```"):
+            return bad_file(where, "The line is a Markdown code fence.", "Remove it, and the one that closes it.")
         if _ODD_LAYOUT.match(line):
             return _odd_space(where)
         if re.search(f"[:,\\[{{-] *[{_CURLY}]", line):

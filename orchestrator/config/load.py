@@ -104,6 +104,8 @@ def load_recipe(name_or_path: str, settings: Sequence[str] = (), listen: str | N
     duplicates: list[tuple[Text, str]] = []
     tree = original = read_document(path, lambda key, first: duplicates.append((key, first)))
     conversion, notes = None, []
+    if "nodes" in tree and not {"engine", "model"} & set(tree):
+        raise bad_file(tree.where, "This is an inventory, not a recipe.", "Give it with -i.")
     if is_community(original):
         from orchestrator.config.community.convert import convert
         from orchestrator.config.community.listen import listen_notes

@@ -2,6 +2,7 @@
 
 from orchestrator.config.document import parse
 from orchestrator.config.flags import flag_key, long_name
+from orchestrator.config.shape import keyword
 from orchestrator.config.tree import Map, Text, Tree, bad_file
 from orchestrator.errors import Refusal
 
@@ -14,7 +15,7 @@ def apply_setting(recipe: Map, setting: str) -> None:
     where = f"--set {path}"
     if not equals or not all(path.split(".")) or path.count(".") > 16:
         raise bad_file(where, "A setting is KEY=VALUE.", "Write it as in --set args.max-model-len=8192.", "bad_setting")
-    engine = "router" if path.startswith("router.") else str(recipe.get("engine"))
+    engine = "router" if path.startswith("router.") else keyword(str(recipe.get("engine")))
     section, parent = recipe, ""
     while True:
         step, _, rest = path.partition(".")

@@ -23,6 +23,7 @@ BARE_SECTIONS = (Ray, Process, Router)
 """Sections that mean something by being there, so that `ray:` and `ray: true` are enough."""
 
 _FLAG = re.compile(r"-?[A-Za-z0-9][A-Za-z0-9_-]*(\.[^\s=]+)?\+?")
+_SYNONYMS = {"true": "on", "yes": "on", "false": "off", "no": "off", "llama.cpp": "llamacpp", "llama-cpp": "llamacpp"}
 _ELSEWHERE = {
     "image": "Put it under `container`.",
     "volumes": "Put it under `container`.",
@@ -47,7 +48,7 @@ _EXPECTED = {
 def build(model: type[S], tree: Map) -> S:
     """Also respells the tree's keys, so that `locate` finds a model's paths in it."""
     _check_version(tree)
-    data = _section(model, tree, str(tree.get("engine", "")), top=True)
+    data = _section(model, tree, keyword(str(tree.get("engine", ""))), top=True)
     try:
         return model.model_validate(data)
     except ValidationError as error:
@@ -154,13 +155,17 @@ def _value(kinds: list[Any], tree: Tree, engine: str) -> object:
             return _section(kinds[0], tree, engine)
         return {str(key): _value([], value, engine) for key, value in tree.items()}
     refuse_typography(tree)
-    if any(get_origin(kind) is Literal and get_args(kind) == ("on", "off") for kind in kinds):
-        return {"true": "on", "yes": "on", "false": "off", "no": "off"}.get(tree.lower(), tree.lower())
+    if kinds and get_origin(kinds[0]) is Literal:
+        return keyword(tree) if keyword(tree) in get_args(kinds[0]) else str(tree)
     if Container in kinds:
         return {"image": str(tree)}
     if listed and not (int in kinds and not tree[:1].isalpha()):
         return [str(tree)]
     return str(tree)
+
+
+def keyword(text: str) -> str:
+    return _SYNONYMS.get(text.lower(), text.lower())
 
 
 def _args(tree: Map, engine: str) -> dict[str, FlagValue]:

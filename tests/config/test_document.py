@@ -28,6 +28,7 @@ SAME = {
     "merge": "shared: &s {tensor-parallel-size: 2, seed: 1}\n" + CLEAN.replace("tensor-parallel-size: 2", "<<: *s"),
     "scalar anchor": "x-port: &p 9000\n" + CLEAN.replace("\nport: 9000", "\nport: *p"),
     "short container": CLEAN.replace("{image: engine}", "engine"),
+    "letter case": CLEAN.replace("vllm", "vLLM"),
     "dashed key": CLEAN + "hang-after: 10m\n",
 }
 
@@ -79,6 +80,8 @@ def test_a_bad_file_names_the_line_and_the_cause(extra, line, cause):
     [
         (b"", "empty"),
         (b"- a\n", "not a map"),
+        (f"```yaml\n{BASE}```\n".encode(), "Markdown"),
+        (b"version: 1\nnodes: [{name: a}]\n", "an inventory"),
         (BASE.encode() + "description: café".encode("cp1252"), "r.yaml:5: This is not UTF-8"),
         (b"#" * 2**20 + b"\n", "1 MiB"),
         (b"version: 2\nnew_key: 1\n", "Upgrade"),

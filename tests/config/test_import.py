@@ -133,6 +133,7 @@ def test_without_a_command(runtime, defaults, args):
         ("bash -c 'vllm serve {model} --a \"b c\"'", "vllm", {"a": "b c"}),
         ('M={model}; F="--a 1"; vllm serve "$M" $F --b ${B:-2}', "vllm", {"a": "1", "b": "2"}),
         ('call=(vllm serve {model}\n --a "b c")\nexec "${call[@]}"', "vllm", {"a": "b c"}),
+        ("vllm serve {model} --a=1 stray --b 2 {extra_args}", "vllm", {"a": "1", "b": "2"}),
         ("pkill -f vllm serve; vllm serve --help\nvllm serve {model} --a {missing}", "vllm", {"a": "{missing}"}),
     ],
 )

@@ -19,6 +19,8 @@ class Arguments:
     positional: list[Word] = field(default_factory=list)
     late: list[Word] = field(default_factory=list)
     """What `args` cannot say, such as a value that the container's shell must expand."""
+    stray: list[Word] = field(default_factory=list)
+    """Words that belong to no flag."""
     repeated: list[str] = field(default_factory=list)
 
 
@@ -42,7 +44,7 @@ def read_arguments(engine: str, words: list[Word], model: str) -> Arguments:
             result.late.append(word)
         elif word.text != "--":
             groups[-1].append(word)
-    result.positional = groups[0]
+    result.positional, result.stray = groups[0][:1], groups[0][1:]
     names = {flag_key(engine, flag[0]) for group in groups[1:] if (flag := _flag_of(group[0]))}
     for group in groups[1:]:
         # `vllm serve --trust-remote-code MODEL` is valid too.
@@ -62,7 +64,12 @@ def _add(engine: str, result: Arguments, group: list[Word]) -> None:
     while len(values) > 1 and values[0].text is not None and re.fullmatch(r"\$\w+|\$\{[^}]*\}", values[-1].raw):
         result.late.append(values.pop())
         group = group[:-1]
+    # So is a placeholder that nothing filled. And `--flag=value` takes no further value.
+    while len(values) > 1 and (joined or re.fullmatch(r"\{\w+\}", values[-1].raw)):
+        result.stray.append(values.pop())
+        group = group[:-1]
     if owned_fix(engine, key):
+        result.stray += values[1:] if name != "api-key" else []
         result.owned[name] = values[0] if values else None
         return
     texts = [value.text for value in values if value.text is not None]

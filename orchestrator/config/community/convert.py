@@ -9,6 +9,7 @@ from orchestrator.config.community.arguments import Arguments, read_arguments
 from orchestrator.config.community.container import container_of, hooks_of, image_of
 from orchestrator.config.community.dialects import Rendered, render
 from orchestrator.config.community.generated import is_true
+from orchestrator.config.community.losses import report_losses
 from orchestrator.config.community.model import extra_models_of, model_of
 from orchestrator.config.community.script import Call, find_call
 from orchestrator.config.community.shell import ShellError
@@ -17,7 +18,6 @@ from orchestrator.config.flags import find_flag, is_count, parallel_size, size_f
 from orchestrator.config.tree import Map, Problem
 
 _DEFAULT_PORTS = {"vllm": 8000, "sglang": 30000, "llamacpp": 8080}
-_KEY_VARIABLES = ("VLLM_API_KEY", "LLAMA_API_KEY")
 _NO_LIMIT = 24 * 3600
 _THEIR_CACHE = "/cache/huggingface"
 
@@ -82,7 +82,7 @@ def _convert(source: Source) -> Conversion:
         "ready": {"timeout": _timeout(source)},
     }
     _supply_what_sparkrun_did(source, keys)
-    _report_losses(source, arguments, rendered, keys["env"])
+    report_losses(source, arguments, rendered, keys["env"])
     return Conversion(rendered.dialect, keys, source.notes, host)
 
 
@@ -233,35 +233,3 @@ def _supply_what_sparkrun_did(source: Source, keys: dict[str, Any]) -> None:
         container["volumes"].append(f"~/.cache/huggingface:{_THEIR_CACHE}")
         message = f"The recipe uses {_THEIR_CACHE}, where sparkrun mounts the Hugging Face cache; a volume does that."
         source.note("env", "import_access", message)
-
-
-def _report_losses(source: Source, arguments: Arguments, rendered: Rendered, env: dict[str, str]) -> None:
-    keyed = [name for name in _KEY_VARIABLES if env.pop(name, None)]
-    keyed += [name for name in ("api-key", "api-key-file") if arguments.owned.pop(name, None)]
-    if keyed:
-        message = f"The original asked clients for a key ({keyed[0]}). That key was not carried over."
-        source.note("command", "import_api_key", message, "Name a secret in the inventory's `api_key`.")
-    if arguments.owned:
-        message = f"orchestrate sets these flags itself, so they were dropped: {', '.join(arguments.owned)}."
-        source.note(
-            "command",
-            "import_dropped",
-            message,
-            "A Hugging Face token goes in `secrets: [HF_TOKEN]`." * ("hf-token" in arguments.owned),
-        )
-    if extra := arguments.positional[1:]:
-        message = f"These words belong to no flag, so they were dropped: {' '.join(word.raw for word in extra)}."
-        source.note("command", "import_dropped", message)
-    if arguments.repeated:
-        source.note("command", "import_dropped", f"Given twice, so the last wins: {', '.join(arguments.repeated)}.")
-    if source.items("post_commands"):
-        message = "`post_commands` would run on your own machine, so they were dropped."
-        source.note("post_commands", "import_dropped", message, "Run them yourself after `up`, if you trust them.")
-    if unresolved := sorted(rendered.template.unresolved):
-        message = f"No default fills {', '.join(f'{{{name}}}' for name in unresolved)}, so the text stays as it is."
-        source.note("command", "import_unresolved", message, "Put in the value, unless the braces are meant.")
-    if unused := [name for name in rendered.defaults if name not in rendered.template.used]:
-        message = f"These defaults never reached the engine, and do not now: {', '.join(unused)}."
-        source.note("defaults", "import_unused", message, "Add to `args` any that you want.")
-    if dropped := source.untaken():
-        source.note(dropped[0], "import_dropped", f"These keys have no counterpart: {', '.join(dropped)}.")

@@ -40,12 +40,15 @@ def model_of(source: Source, arguments: Arguments, volumes: list[str]) -> tuple[
         if given:
             message = f"The command loads {given}, which no volume provides, so the recipe's `model` is served instead."
             source.note("command", "import_model", message, "If it is a folder on the nodes, set `model` to its path.")
+    elif named.partition(":")[0] == given:
+        model = named
     elif named and named.partition(":")[0] != given.partition(":")[0]:
         source.note("model", "import_model", f"`model` says {named}, but the command serves {given}, which is kept.")
     if not model:
         raise source.refusal("model", "The recipe names no model.", "Add `model: OWNER/NAME`.")
     if (quant := _QUANT.search(file)) and HUB_NAME.fullmatch(model) and ":" not in model:
         model += f":{quant[1]}"
+    model = re.sub(r"^\$\{?HOME\}?/", "~/", model)
     return model, pin, (word and word.text) or model
 
 
