@@ -11,6 +11,7 @@ from orchestrator.cli.autostart import autostart
 from orchestrator.cli.explain import explain
 from orchestrator.cli.init import init
 from orchestrator.cli.probe import probe
+from orchestrator.cli.uninstall import uninstall
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -43,7 +44,7 @@ _COMMANDS: tuple[Callable[..., None], ...] = (
     *(init, deploy.up, rehearse.plan, files.validate, files.list_recipes),
     *(running.status, running.logs, running.down, deploy.attach, deploy.cancel, deploy.rollback, deploy.check, probe),
     *(records.history, records.report, records.diff, rehearse.doctor, rehearse.pull, explain),
-    *(files.import_recipe, files.schema, autostart),
+    *(files.import_recipe, files.schema, autostart, uninstall),
 )
 for command in _COMMANDS:
     app.command(command.__name__.partition("_")[0])(command)

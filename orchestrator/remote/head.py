@@ -32,6 +32,7 @@ class Head(ABC):
 
     def __init__(self, inventory: Inventory, note: Note) -> None:
         self.inventory, self.note = inventory, note
+        self._ensured = False
 
     @abstractmethod
     def call(
@@ -47,6 +48,9 @@ class Head(ABC):
 
     def ensure_workers(self, *, again: bool = False) -> None:
         """Lets the head log in to the workers. One that cannot be reached is left for the caller to find."""
+        if self._ensured and not again:
+            return
+        self._ensured = True
         arranged = {} if again else self._arranged_workers()
         described = {node: self._describe(node) for node in self.inventory.nodes[1:] if node.ssh}
         if pending := {node: text for node, text in described.items() if arranged.get(node.name) != text}:
@@ -111,7 +115,11 @@ class FarHead(Head):
         request, emit = wire.dump_call(function, args, kwargs)
         session = self._take_session()
         try:
-            reply = session.ask(request, emit)
+            session.send(request)
+            # Building this takes a while, and the head is busy anyway.
+            result = wire.adapter(function, "return")
+            result.rebuild()
+            reply = session.reply(emit)
         except BaseException:
             # That ends the call on the head too. A later call gets a new server.
             session.close()
@@ -119,7 +127,7 @@ class FarHead(Head):
         self._idle.append(session)
         if "error" in reply:
             raise wire.load_error(reply["error"])
-        return cast(Result, wire.load(function, "return", reply["result"]))
+        return cast(Result, result.validate_python(reply["result"]))
 
     def _arranged_workers(self) -> Mapping[str, str]:
         session = self._take_session()

@@ -7,9 +7,6 @@ from contextlib import AbstractContextManager
 
 from orchestrator.errors import OrchestrateError, Refusal
 from orchestrator.nodes.shell import Channel, Completed, Shell
-from orchestrator.remote.here import shell_from_here
-
-__all__ = ["AskPassword", "run_as_root", "shell_from_here"]
 
 AskPassword = Callable[[], str]
 _UNASKED = ("sh", "-c", '[ "$(id -u)" = 0 ] && exec "$@"; exec sudo -n "$@"', "sh")

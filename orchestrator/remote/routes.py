@@ -17,7 +17,7 @@ from orchestrator.nodes.facts import Facts, Interface
 from orchestrator.nodes.gather import gather
 from orchestrator.nodes.local import LocalShell
 from orchestrator.nodes.openssh import resolve
-from orchestrator.remote.server import state_dir
+from orchestrator.records.files import state_dir
 
 CONNECT_SECONDS = 3
 KEY_FILE = "ssh/id_ed25519"

@@ -3,6 +3,7 @@
 It greets before it imports anything slow, so that the first call crosses the link meanwhile.
 """
 
+import gc
 import json
 import os
 import queue
@@ -19,14 +20,12 @@ HEARTBEAT_SECONDS = 5
 _GRACE_SECONDS = 2
 
 
-def state_dir() -> Path:
-    return Path(os.environ.get("ORCHESTRATE_STATE") or Path.home() / ".local/state/orchestrate").absolute()
-
-
 def arranged_workers() -> dict[str, str]:
     """By name, how the inventory described each worker when the head was last found able to log in to it."""
+    # Importing `records.files.state_dir` would bring in pydantic, and hold up the greeting.
+    state = Path(os.environ.get("ORCHESTRATE_STATE") or Path.home() / ".local/state/orchestrate")
     with suppress(OSError, ValueError):
-        return {file.stem: file.read_text() for file in (state_dir() / "ssh").glob("*.arranged")}
+        return {file.stem: file.read_text() for file in state.glob("ssh/*.arranged")}
     return {}
 
 
@@ -38,6 +37,8 @@ def main() -> None:
     # What this process starts with `sys.executable` must find our libraries, not those that a login script names.
     for name in ("PYTHONPATH", "PYTHONHOME"):
         os.environ.pop(name, None)
+    # Imports make many objects and no garbage, and would set off a collection every 700.
+    gc.set_threshold(50_000)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     writing = threading.Lock()
     waiting: queue.SimpleQueue[bytes] = queue.SimpleQueue()

@@ -28,9 +28,11 @@ class Session:
             raise
         self.arranged_workers: dict[str, str] = json.loads(line.partition(GREETING)[2])
 
-    def ask(self, request: object, emit: Emit | None) -> Mapping[str, Any]:
-        """The reply that holds a result or an error."""
+    def send(self, request: object) -> None:
         self._channel.send(json.dumps(request).encode() + b"\n", _SILENCE_SECONDS)
+
+    def reply(self, emit: Emit | None) -> Mapping[str, Any]:
+        """The message that holds a result or an error."""
         while True:
             try:
                 reply = json.loads(self._line())

@@ -36,7 +36,7 @@ def _hints(function: Function) -> dict[str, Any]:
 
 
 @cache
-def _adapter(function: Function, parameter: str) -> TypeAdapter[Any]:
+def adapter(function: Function, parameter: str) -> TypeAdapter[Any]:
     return TypeAdapter(_hints(function)[parameter])
 
 
@@ -45,12 +45,12 @@ def _takes_events(function: Function, parameter: str) -> bool:
     return hint == Emit or Emit in get_args(hint)
 
 
-def dump(function: Function, parameter: str, value: object) -> Any:
-    return _adapter(function, parameter).dump_python(value, mode="json", by_alias=True, warnings=False)
+def _dump(function: Function, parameter: str, value: object) -> Any:
+    return adapter(function, parameter).dump_python(value, mode="json", by_alias=True, warnings=False)
 
 
-def load(function: Function, parameter: str, value: object) -> Any:
-    return _adapter(function, parameter).validate_python(value)
+def _load(function: Function, parameter: str, value: object) -> Any:
+    return adapter(function, parameter).validate_python(value)
 
 
 def dump_call(function: Function, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[Any, Emit | None]:
@@ -60,7 +60,7 @@ def dump_call(function: Function, args: tuple[Any, ...], kwargs: Mapping[str, An
         if _takes_events(function, name):
             emit, arguments[name] = value, value is not None
         else:
-            arguments[name] = dump(function, name, value)
+            arguments[name] = _dump(function, name, value)
     return {"function": name_of(function), "arguments": arguments}, emit
 
 
@@ -68,10 +68,10 @@ def answer(request: Mapping[str, Any], emit: Emit) -> dict[str, Any]:
     try:
         function = named(request["function"])
         arguments = {
-            name: (emit if value else None) if _takes_events(function, name) else load(function, name, value)
+            name: (emit if value else None) if _takes_events(function, name) else _load(function, name, value)
             for name, value in request["arguments"].items()
         }
-        return {"result": dump(function, "return", function(**arguments))}
+        return {"result": _dump(function, "return", function(**arguments))}
     except Exception as raised:  # noqa: BLE001 - whatever it is, the laptop has to hear of it.
         error = _presentable(raised)
         fields = {"message": error.message, "fix": error.fix, "code": error.code, "node": error.node}

@@ -2,6 +2,7 @@
 
 import json
 import signal
+from functools import partial
 
 import pytest
 
@@ -147,6 +148,18 @@ def test_the_server_ends_with_the_laptop_even_in_a_call(lab, package, laptop, en
     assert lab.head.path("/tmp/tidied").exists()
 
 
+@pytest.mark.slow
+def test_a_link_that_goes_silent_is_no_answer(lab, package, laptop):
+    laptop(call_head)
+    process = started_on_laptop(lab, hang, PYTHONPATH=package)
+    process.stdout.readline()
+    lab.head.power_cut()
+    try:
+        assert outcome_of(process)["error"] == "NoAnswer"
+    finally:
+        lab.head.boot()
+
+
 def test_on_the_head_itself_there_is_no_login_but_a_forwarded_port_is_not_the_head(lab, laptop):
     script = (
         "import sys; from orchestrator.config.inventory import parse_destination as to;"
@@ -225,7 +238,8 @@ def test_the_endpoint_as_the_laptop_sees_it(lab, laptop):
 
 def as_root(password, rule):
     from orchestrator.config.load import load_inventory
-    from orchestrator.remote.root import run_as_root, shell_from_here
+    from orchestrator.remote.here import shell_from_here
+    from orchestrator.remote.root import run_as_root
 
     inventory, asked = load_inventory(None), []
     files = {"/srv/made/file": (0o640, "｜"), "/etc/sudoers.d/made": (0o440, rule)}
@@ -253,3 +267,48 @@ def test_root_asks_once_and_refuses_cleanly(lab, laptop):
             assert lab.password not in node.run("journalctl -b", "root").stdout
     finally:
         lab.each(lambda node: node.allow_sudo())
+
+
+def test_uninstall_leaves_only_models_and_records_unless_asked(clean_lab, package, request):
+    lab = clean_lab
+
+    def orchestrate(*arguments, password=lab.password, check=True):
+        env = {"PYTHONPATH": package, "ORCHESTRATE_SUDO_PASSWORD": password}
+        return lab.orchestrate(*arguments, env=env, check=check)
+
+    def traces(node):
+        places = f"find {STATE} /etc/systemd/system /etc/sudoers.d -mindepth 1 -maxdepth 1".replace("~", "/home/ops")
+        listing = f"{places} | grep orchestrate; docker ps -aq; docker images -q 'orchestrate-keep/*'"
+        lines = node.run(f"{listing}; grep orchestrate /home/ops/.ssh/authorized_keys", "root", check=False).stdout
+        return sorted(line.rpartition("/")[2] for line in lines.splitlines())
+
+    lab.each(lambda node: node.allow_sudo(False))
+    lab.recipe("chat", "fast")
+    orchestrate("init", "spark-a", "spark-b", "--listen", "0.0.0.0", "--sudo-rule")
+    orchestrate("up", "chat")
+    orchestrate("autostart", "on", "--yes")
+    lab.worker.run(f"mkdir -p /home/ops/{STATE[2:]}/cache/roots/kernels", "root")
+    # On Ubuntu, only root may look into this folder.
+    sudoers = lab.worker.path("/etc/sudoers.d")
+    request.addfinalizer(partial(sudoers.chmod, sudoers.stat().st_mode))
+    sudoers.chmod(0o750)
+    before = lab.each(traces)
+
+    assert orchestrate("uninstall", check=False).returncode == 2
+    assert orchestrate("uninstall", "--yes", password="wrong", check=False).returncode == 2
+    assert lab.each(traces) == before
+
+    orchestrate("uninstall", "--yes")
+    assert lab.each(traces) == [["records", "state.json"], []]
+    assert "orchestrate" not in lab.head.run("systemctl list-timers --all").stdout
+
+    spec = lab.head.path(f"{STATE}/records/000001/spec.json")
+    spec.write_text(spec.read_text().replace('"/srv/models/toy"', '"some/model"'))
+    for name in ("model", "other"):
+        lab.worker.write(f"~/.cache/huggingface/hub/models--some--{name}/refs/main", "")
+    orchestrate("uninstall", "--yes", "--records", "--models")
+    assert lab.each(traces) == [[], []]
+    assert lab.worker.run("ls .cache/huggingface/hub /srv/models").stdout.split()[1::2] == [
+        "models--some--other",
+        "toy",
+    ]

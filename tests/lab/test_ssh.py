@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.lab.laptop import on_laptop, outcome_of, started_on_laptop
+from tests.lab.laptop import command, on_laptop, outcome_of, started_on_laptop
 from tests.lab.rig import wait_for
 
 
@@ -110,6 +110,16 @@ def test_a_key_that_only_an_agent_can_use(lab, lab_ssh, tmp_path):
 def test_a_wrong_user_is_denied_and_a_closed_port_is_no_answer(lab, lab_ssh):
     assert reaches(lab, "nobody@spark-a") == "ssh_denied"
     assert on_laptop(lab, run, "spark-a:2201")["error"] == "NoAnswer"
+
+
+def test_a_frozen_host_is_no_answer_and_no_traceback(lab, lab_ssh):
+    (lab_ssh / "config").write_text("User ops\nConnectTimeout 1\n")
+    lab.worker.run("systemctl kill --kill-who=main --signal=STOP ssh", "root")
+    try:
+        done = lab.controller.run(command(run, "spark-b"))
+    finally:
+        lab.worker.run("systemctl kill --kill-who=main --signal=CONT ssh", "root")
+    assert ('"NoAnswer"' in done.stdout, done.stderr) == (True, "")
 
 
 @pytest.mark.parametrize("script", ["exec sleep 4321", "trap '' TERM; sleep 4321"])

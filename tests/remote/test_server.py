@@ -109,11 +109,11 @@ def test_a_version_is_named_by_its_content_wherever_it_lies(copy, tmp_path):
     assert own_package(other).name != own_package(copy / "orchestrator").name
 
 
-def test_a_head_without_ssh_is_this_machine_and_a_worker_needs_it():
-    with connect(Inventory(version=1, nodes=(NODE,)), print) as here:
+def test_a_worker_may_go_without_ssh_only_beside_a_head_that_is_this_machine():
+    worker = Node(name="b")
+    with connect(Inventory(version=1, nodes=(NODE, worker)), pytest.fail) as here:
+        here.ensure_workers()
         assert here.is_this_machine
-    with (
-        pytest.raises(Refusal, match="b has no `ssh`"),
-        connect(Inventory(version=1, nodes=(NODE, Node(name="b"))), print),
-    ):
+    far = Inventory(version=1, nodes=(Node(name="a", ssh="127.0.0.1:1"), worker))
+    with pytest.raises(Refusal, match="b has no `ssh`"), connect(far, print):
         pass

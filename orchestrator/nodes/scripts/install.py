@@ -18,10 +18,10 @@ from zipfile import BadZipFile, ZipFile
 
 KEPT_VERSIONS = 3
 UNIT_FOLDERS = ("/etc/systemd/system", "/run/systemd/transient", "~/.config/systemd/user")
-# Importing proves the install, and compiles just the libraries' modules that are used: a fifth of them.
+# Importing proves the install, and compiles only those of the libraries' modules that are used.
 WARM_UP = """
 import compileall, contextlib, importlib, pkgutil
-import orchestrator.nodes.ssh, orchestrator.remote.server, orchestrator.remote.wire, orchestrator.rollout
+import orchestrator.nodes.ssh, orchestrator.readiness.client, orchestrator.remote.wire, orchestrator.rollout
 compileall.compile_dir(orchestrator.__path__[0], quiet=2)
 for module in pkgutil.iter_modules(orchestrator.rollout.__path__, "orchestrator.rollout."):
     with contextlib.suppress(Exception):
