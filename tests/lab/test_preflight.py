@@ -130,6 +130,13 @@ def test_a_mod_that_fails(serving):
     assert "hunk 1 does not apply" in refused(serving, mods=["broken"])["mod_failed", "spark-b"]
 
 
+def test_doctor_checks_what_is_there_and_copies_nothing(serving):
+    serving.head.run("cp -r /srv/models/toy /srv/models/head-only")
+    serving.recipe("next", model="/srv/models/head-only")
+    assert run(serving, "doctor", "next")["verdict"] == "passed"
+    assert not serving.worker.path("/srv/models/head-only").exists()
+
+
 def test_no_engine_is_imported_without_memory_to_spare(serving):
     serving.recipe("next", "vllm", args={"gdn-decode-kernal": "b12x"})
     serving.head.set_meminfo(available=2 * GIB)

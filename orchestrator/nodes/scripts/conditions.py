@@ -65,6 +65,11 @@ def main(targets: list[list[Any]], folders: list[str], gid_index: int | None) ->
         "answered": knock(targets),
         "folders": {folder: room(Path(folder)) for folder in folders},
         "empty_gids": [name for name, gid in gids.items() if not gid.strip("0:\n")],
+        "has_toolkit": any(
+            os.access(Path(folder, program), os.X_OK)
+            for folder in os.get_exec_path()
+            for program in ("nvidia-ctk", "nvidia-container-runtime-hook")
+        ),
         "removes_ipc": removes_ipc(),
         "memlock": resource.getrlimit(resource.RLIMIT_MEMLOCK)[0],
     }

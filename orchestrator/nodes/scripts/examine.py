@@ -82,10 +82,9 @@ def ask_vllm(command: list[str], has_model: bool) -> None:
     sys.path[:] = filter(None, sys.path)
     args = parse_vllm(command)
     say("flags")
-    engine_args = importlib.import_module("vllm.engine.arg_utils").AsyncEngineArgs.from_cli_args(args)
     vllm_parsers(args)
     if has_model:
-        engine_args.create_model_config()
+        importlib.import_module("vllm.engine.arg_utils").AsyncEngineArgs.from_cli_args(args).create_model_config()
         say("model")
 
 

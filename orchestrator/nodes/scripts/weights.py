@@ -233,10 +233,10 @@ def room(folder: Path) -> dict[str, Any]:
     return {"free": disk.f_bavail * disk.f_frsize, "blocker": "" if os.access(nearest, os.W_OK) else str(nearest)}
 
 
-def examine(folder: Path, want: dict[str, Any], memo: Path, remember: bool) -> dict[str, Any]:
+def examine(folder: Path, want: dict[str, Any], memo: Path, remember: bool, in_cache: bool = False) -> dict[str, Any]:
     """Reads the headers only when a file has changed since the last time."""
     only = all_parts(want["gguf"]) if (want["gguf"] or "").endswith(".gguf") else None
-    real = Path(os.path.realpath(folder))
+    real = folder if in_cache else Path(os.path.realpath(folder))
     found = list_files(real, only and [*only, *(name + PARTIAL for name in only)])
     files = {name: stat for name, stat in found.items() if not name.endswith(PARTIAL)}
     stamp = [FORMAT, [[name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns] for name, stat in files.items()]]
@@ -252,7 +252,7 @@ def examine(folder: Path, want: dict[str, Any], memo: Path, remember: bool) -> d
         **verdict,
         **room(folder),
         # Links that leave a folder are relative to where it really is.
-        "folder": str(real if verdict["linked"] and folder.is_symlink() else folder),
+        "folder": str(real if verdict["linked"] else folder),
         "files": {name: stat.st_size for name, stat in files.items()},
         "partial": sum(stat.st_size for name, stat in found.items() if name not in files),
     }
@@ -275,7 +275,7 @@ def find(want: dict[str, Any], folders: list[str], repo: str | None, memo: Path,
             **room(Path(repo, "blobs")),
             "folder": repo,
             "ref": read_line(Path(repo, "refs", want["revision"] or "main")),
-            "snapshots": {path.name: examine(path, want, memo, remember) for path in snapshots},
+            "snapshots": {path.name: examine(path, want, memo, remember, in_cache=True) for path in snapshots},
             "blobs": {name: stat.st_size for name, stat in blobs.items()},
         }
     return found

@@ -15,7 +15,7 @@ from orchestrator.rollout.preflight import host, model, network
 from orchestrator.rollout.preflight.engine import ask_engines
 from orchestrator.rollout.preflight.found import error, unknown
 from orchestrator.rollout.staging.models import ModelStaging
-from orchestrator.rollout.staging.survey import Place, Survey, latest_survey
+from orchestrator.rollout.staging.survey import Place, Survey, latest_survey, surveyed_nodes
 
 __all__ = ["check_launch", "check_nodes"]
 
@@ -58,6 +58,8 @@ def _check_node(context: Context, node: Node, ranks: Sequence[Rank], live: Seque
         yield unknown(node.name, "the link and the disk", failure.message)
         return
     yield from host.folders(facts, ranks, seen["folders"])
+    if spec.recipe.container and facts.gpus and any(rank.gpus for rank in ranks):
+        yield from host.toolkit(facts, seen["has_toolkit"])
     yield from host.logout(spec, facts, seen["removes_ipc"])
     for index, peer in enumerate(peers):
         yield from network.reach(node, peer, seen["answered"][2 * index : 2 * index + 2])
@@ -76,9 +78,8 @@ def check_launch(context: Context, plan: Plan, *, staying: Mapping[str, int]) ->
         return [unknown(failure.node, "the image and the weights", failure.message)]
     models = [ModelStaging(context, want, held, pins) for want, held in survey.models.items()]
     findings = [finding for staged in models for finding in staged.obstacles()]
-    whole = {
-        node: models[0].place(node) for node in survey.models[next(iter(survey.models))] if models[0].place(node).whole
-    }
+    found = {node: models[0].place(node) for node in surveyed_nodes(context)}
+    whole = {node: place for node, place in found.items() if place.whole}
     if whole:
         findings += _check_model(context, plan, staying, next(iter(whole.values())))
     foreign = list(_check_architecture(context, survey))

@@ -41,7 +41,7 @@ _RAISED = {
     "unknown_quantization": r"Unknown quantization method",
     "remote_code_required": r"trust_remote_code=True",
     "context_too_long": r"is greater than the derived (max_model_len|context_length)",
-    "invalid_setting": r"does not match the quantization method",
+    "invalid_setting": r"does not match the quantization method|Invalid value .* for VLLM_",
 }
 _BROKEN_IMPORT = r"(ModuleNotFoundError|ImportError: cannot import name|SyntaxError|IndentationError)"
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from orchestrator.errors import OrchestrateError
 from orchestrator.findings import Finding, errors_in
 from orchestrator.nodes.cluster import each
+from orchestrator.nodes.runtimes import Mount
 from orchestrator.nodes.shell import Completed
 from orchestrator.records.events import Event
 from orchestrator.rollout.context import Context
@@ -33,7 +34,7 @@ _STAMP = (
 
 def ask_engines(context: Context, ranks: Sequence[Rank], places: Mapping[str, Place]) -> list[Finding]:
     """`places` has the nodes where the model is whole. Servers of one role on one node would answer alike."""
-    chosen = {(rank.node, rank.role): rank for rank in reversed(ranks)}
+    chosen = {(rank.node, rank.role): _without_absent_model(context, rank) for rank in reversed(ranks)}
     asked = each(
         reversed(chosen),
         lambda key: _ask(context, chosen[key], places.get(key[0]), len([k for k in chosen if k[0] == key[0]])),
@@ -48,6 +49,15 @@ def _same_ray(versions: Mapping[str, str]) -> Iterator[Finding]:
         yield error(
             "version_mismatch", "", f"Ray needs the same versions on every node: {listed}.", "Install the same ones."
         )
+
+
+def _without_absent_model(context: Context, rank: Rank) -> Rank:
+    """Docker refuses to mount a folder that staging has yet to fill."""
+    path = on_node(context.spec.recipe.model, context.facts[rank.node])
+    options, mount = list(rank.docker_options), Mount(path, path, read_only=True).option()
+    if rank.node not in context.spec.pins.weights and mount in options:
+        del options[options.index(mount) - 1 : options.index(mount) + 1]
+    return rank.model_copy(update={"docker_options": tuple(options)})
 
 
 def _question(context: Context, rank: Rank, place: Place | None, *, imports: bool) -> list[str]:

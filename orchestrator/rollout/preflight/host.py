@@ -45,6 +45,13 @@ def driver(facts: Facts) -> Iterator[Finding]:
         yield unknown(facts.node, "the GPU", said)
 
 
+def toolkit(facts: Facts, is_installed: bool) -> Iterator[Finding]:
+    """Only a warning, since some Dockers bring their own. The trial in the image settles it."""
+    if facts.has_docker and not is_installed:
+        message = "the NVIDIA Container Toolkit is not on the PATH, so containers may get no GPU."
+        yield warning("gpu_unavailable", facts.node, message, "Install nvidia-container-toolkit and restart Docker.")
+
+
 def earlyoom(facts: Facts, ranks: Sequence[Rank]) -> Iterator[Finding]:
     total = facts.memory.get("MemTotal", 0)
     left = total * (1 - sum(rank.memory_fraction or 0 for rank in ranks)) - _OVERHEAD

@@ -57,7 +57,7 @@ def _ran(known: Pins, node: str, place: Place) -> bool:
 def weights_at(want: Want, holding: Holding, where: Where) -> Weights:
     place = holding.at(where)
     file = place.shards[0] if want.gguf is not None and place.shards else ""
-    if want.mounted:
+    if want.mounted or not place.files:
         return Weights(path=want.name if want.gguf else str(PurePosixPath(want.name, file)), mounts=())
     # Blobs may be links into a store that the whole cache shares.
     root = PurePosixPath(place.folder).parents[2] if isinstance(where, str) else PurePosixPath(place.folder)

@@ -29,12 +29,12 @@ class Listing:
     blobs: dict[str, str]
 
 
-def not_writable(facts: Facts, folder: str) -> Refusal:
-    """Containers run as root, and leave root's files in a cache that they share."""
+def not_writable(facts: Facts, folder: str, wanted: str = "") -> Refusal:
+    """Containers run as root, and leave root's files in a cache that they share. `wanted` lies in `folder`."""
     if folder.startswith((facts.home + "/", facts.hub)):
         fix = f"On {facts.node}: sudo chown -R {shlex.quote(facts.user)}: {shlex.quote(folder)}"
     else:
-        fix = f"On {facts.node}, create the model's folder and give it to {facts.user}, with `sudo install -d -o`."
+        fix = f"On {facts.node}: sudo install -d -o {shlex.quote(facts.user)} {shlex.quote(wanted or folder)}"
     message = f"{facts.node}: {facts.user} cannot write to {folder}."
     return Refusal(message, fix, code="cache_not_writable", node=facts.node)
 

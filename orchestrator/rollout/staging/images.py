@@ -13,7 +13,7 @@ from orchestrator.records.events import Event
 from orchestrator.rollout.context import Context
 from orchestrator.rollout.plan import Copy
 from orchestrator.rollout.staging.copying import copy
-from orchestrator.rollout.staging.survey import Image, Images, look_for_images
+from orchestrator.rollout.staging.survey import Image, Images, all_images
 from orchestrator.text import gib
 
 KEPT_IMAGES = 3
@@ -21,7 +21,7 @@ _PULL_SECONDS = 6 * 3600
 
 
 def choose(held: Mapping[str, Images], known: Mapping[str, str]) -> tuple[str, Image] | None:
-    """The image to run and a node that has it: the known one, else what the name means, the head first."""
+    """The image to run and a node that has it: the known one, else what the name means on the first node."""
     pinned = [(node, image) for node, at in held.items() for image in at.images if image.id in known.values()]
     named = [(node, at.named) for node, at in held.items() if at.named]
     return next(iter(pinned + named), None)
@@ -43,7 +43,7 @@ class ImageStaging:
             self._look_again(list(held))
 
     def _look_again(self, nodes: list[str]) -> None:
-        self._held |= each(nodes, lambda node: look_for_images(self._context, node, everything=True))
+        self._held |= each(nodes, lambda node: all_images(self._context, node))
 
     @property
     def ids(self) -> dict[str, str]:
@@ -75,7 +75,7 @@ class ImageStaging:
         assert chosen
         source, image = chosen
         lacking = [node for node in self._nodes if node not in self.ids]
-        findings += [self._replaced(node, source) for node in lacking if self._held[node].named]
+        findings += [self._replaced(node, source) for node in lacking if self._held[node].named and not refresh]
         for node in lacking:
             self._check_space(node, image)
         each(lacking, lambda node: self._copy(source, node, image))
@@ -107,14 +107,26 @@ class ImageStaging:
 
     def _refresh(self) -> list[Finding]:
         self._known = {}
-        chosen = choose(self._held, {})
-        # For an image built here, a registry could only have somebody else's of the same name.
-        if chosen and chosen[1].pulled:
-            try:
-                self._pull(chosen[0])
-            except Refusal as error:
-                message = f"{error.message} The one already there is used."
-                return [Finding(code=error.code, severity="warning", message=message, node=error.node)]
+        named = {node: at.named for node, at in self._held.items() if at.named}
+        if not named:
+            return []
+        head = self._context.spec.inventory.head.name
+        first = head if head in named else next(iter(named))
+        # A copy between nodes forgets where the image came from.
+        pulled = [
+            node for node in (first, *named) if named[node].pulled and named[node].content == named[first].content
+        ]
+        for node in [node for node in self._held if node != (pulled or [first])[0]]:
+            self._held[node] = self._held.pop(node)
+        if not pulled:
+            # A registry could only have somebody else's image of the same name.
+            message = f"{self._name} was built or loaded on {first}, so it is taken from there and not pulled."
+            return [Finding(code="image_local", severity="info", message=message, node=first)]
+        try:
+            self._pull(pulled[0])
+        except Refusal as error:
+            message = f"{error.message}. The one already there is used."
+            return [Finding(code=error.code, severity="warning", message=message, node=error.node)]
         return []
 
     def _pull(self, node: str) -> None:

@@ -11,7 +11,7 @@ from orchestrator.rollout.context import Context
 from orchestrator.rollout.plan import Copy
 from orchestrator.rollout.staging import choice, hub
 from orchestrator.rollout.staging.copying import copy
-from orchestrator.rollout.staging.survey import Holding, Place, look_for_models
+from orchestrator.rollout.staging.survey import Holding, Place, look_for_model
 from orchestrator.rollout.staging.wants import Want
 from orchestrator.text import MIB, gib
 
@@ -137,7 +137,8 @@ class ModelStaging:
             return
         room = repo if repo and isinstance(self.where, str) else place
         if blocker := room.blocker or place.blocker:
-            raise hub.not_writable(self._context.facts[node], room.folder if room.folder in blocker else blocker)
+            blocker = room.folder if blocker.startswith(room.folder) else blocker
+            raise hub.not_writable(self._context.facts[node], blocker, room.folder)
         if (needed := self._bytes_needed(node, listing)) + _RESERVE > room.free:
             message = f"{node}: {self._want.name} needs {gib(needed)} more in {room.folder}; {gib(room.free)} is free."
             raise Refusal(message, "Make room there.", code="disk_full", node=node)
@@ -158,8 +159,7 @@ class ModelStaging:
         self._write_refs()
 
     def _look_again(self) -> None:
-        found = each(self._held, lambda node: look_for_models(self._context, node, [self._want], remember=True))
-        self._held |= {node: holdings[0] for node, holdings in found.items()}
+        self._held |= each(self._held, lambda node: look_for_model(self._context, node, self._want))
 
     def _copy(self, source: str, node: str) -> None:
         offer, place, repo = self._offer(source), self.place(node), self._held[node].repo

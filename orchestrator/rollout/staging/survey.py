@@ -8,7 +8,10 @@ from weakref import WeakKeyDictionary
 from orchestrator.config.spec import Pins
 from orchestrator.nodes.cluster import Cluster, each
 from orchestrator.rollout.context import Context
+from orchestrator.rollout.staging.jobs import source
 from orchestrator.rollout.staging.wants import Want, wants_of
+
+_SECONDS = 300
 
 
 @dataclass(frozen=True)
@@ -100,24 +103,26 @@ _latest: WeakKeyDictionary[Cluster, Survey] = WeakKeyDictionary()
 
 
 def surveyed_nodes(context: Context) -> list[str]:
-    names = (context.spec.inventory.head.name, *(node.name for node in context.spec.nodes))
+    """In the order in which they are preferred as a source: the head first, unless the recipe does not take it."""
+    head, taken = context.spec.inventory.head.name, [node.name for node in context.spec.nodes]
+    names = [head, *taken] if head in taken else [*taken, head]
     return [name for name in dict.fromkeys(names) if name in context.facts]
 
 
 def take_survey(context: Context, known: Pins, *, remember: bool) -> Survey:
-    wants, nodes = wants_of(context.spec), surveyed_nodes(context)
-    asks = [(node, "models") for node in nodes] + [(node, "images") for node in nodes if context.spec.recipe.container]
+    wants, container = wants_of(context.spec), context.spec.recipe.container
 
-    def ask(question: tuple[str, str]) -> Any:
-        node, subject = question
-        if subject == "images":
-            return look_for_images(context, node, known.images.get(node))
-        return look_for_models(context, node, wants, remember=remember)
+    def ask(node: str) -> Any:
+        calls = [(source("weights"), _about_models(context, node, wants, remember))]
+        if container:
+            # Docker is the slower of the two, so it starts first.
+            calls.insert(0, (source("images"), _about_images(context, known.images.get(node), everything=False)))
+        return context.cluster[node].call("together", deadline=_SECONDS, calls=calls)
 
-    answers = each(asks, ask)
+    found = each(surveyed_nodes(context), ask)
     survey = _latest[context.cluster] = Survey(
-        {node: answer for (node, subject), answer in answers.items() if subject == "images"},
-        {want: {node: answers[node, "models"][index] for node in nodes} for index, want in enumerate(wants)},
+        {node: _images(raw[0]) for node, raw in found.items() if container},
+        {want: {node: _holding(raw[-1][index]) for node, raw in found.items()} for index, want in enumerate(wants)},
     )
     return survey
 
@@ -132,23 +137,32 @@ def latest_survey(context: Context) -> Survey:
     return take_survey(context, pins, remember=False)
 
 
-def look_for_images(context: Context, node: str, known: str | None = None, *, everything: bool = False) -> Images:
-    assert context.spec.recipe.container
-    name = context.spec.recipe.container.image
-    raw = context.cluster[node].call(
-        "images", deadline=120, action="look", name=name, known=known, everything=everything
-    )
+def all_images(context: Context, node: str) -> Images:
+    asked = _about_images(context, None, everything=True)
+    return _images(context.cluster[node].call("images", deadline=_SECONDS, **asked))
+
+
+def look_for_model(context: Context, node: str, want: Want) -> Holding:
+    asked = _about_models(context, node, [want], remember=True)
+    return _holding(context.cluster[node].call("weights", deadline=_SECONDS, **asked)[0])
+
+
+def _about_images(context: Context, known: str | None, *, everything: bool) -> dict[str, Any]:
+    return {"action": "look", "name": context.spec.recipe.image, "known": known, "everything": everything}
+
+
+def _about_models(context: Context, node: str, wants: list[Want], remember: bool) -> dict[str, Any]:
+    facts = context.facts[node]
+    return {"models": [want.request(facts) for want in wants], "memo": f"{facts.state}/checks", "remember": remember}
+
+
+def _images(raw: Any) -> Images:
     named, images = raw.pop("named", None), raw.pop("images", ())
     return Images(named and Image(**named), tuple(Image(**image) for image in images), **raw)
 
 
-def look_for_models(context: Context, node: str, wants: list[Want], *, remember: bool) -> list[Holding]:
-    facts = context.facts[node]
-    models = [want.request(facts) for want in wants]
-    found = context.cluster[node].call(
-        "weights", deadline=300, models=models, memo=f"{facts.state}/checks", remember=remember
-    )
-    return [Holding(tuple(Place(**place) for place in raw["folders"]), _repo(raw.get("repo"))) for raw in found]
+def _holding(raw: Any) -> Holding:
+    return Holding(tuple(Place(**place) for place in raw["folders"]), _repo(raw.get("repo")))
 
 
 def _repo(raw: Any) -> Repo | None:
