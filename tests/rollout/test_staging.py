@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import struct
 import threading
 from dataclasses import replace
@@ -20,7 +21,7 @@ from orchestrator.nodes.facts import Facts, Interface
 from orchestrator.nodes.scripts import weights
 from orchestrator.rollout.context import Context
 from orchestrator.rollout.staging import choice, images, preview, stage
-from orchestrator.rollout.staging.survey import Image, Images, Place
+from orchestrator.rollout.staging.survey import Holding, Image, Images, Place
 from orchestrator.rollout.staging.wants import Want, wants_of
 from tests.lab import hub as stand_in
 
@@ -122,11 +123,10 @@ def test_without_an_interconnect_the_head_copies_through_its_shell(tmp_path):
 
 
 def test_a_damaged_or_different_file_is_named_and_left_alone(tmp_path):
-    write_model(tmp_path / "a/m")
-    shard = write_model(tmp_path / "b/m") / SHARDS[1]
+    shard = shutil.copytree(write_model(tmp_path / "a/m"), tmp_path / "b/m") / SHARDS[1]
     context = context_for(tmp_path, "~/m")
     stage(context, None)
-    for data, code in ((shard.read_bytes()[:-1], "weights_damaged"), (safetensors(10), "weights_differ")):
+    for data, code in ((shard.read_bytes()[:-1], "weights_damaged"), (safetensors(5000), "weights_differ")):
         shard.write_bytes(data)
         error = refusal(context)
         assert (error.code, error.node) == (code, "b")
@@ -186,9 +186,9 @@ def test_the_hubs_refusals_are_named(tmp_path, hub, model, code):
 
 def test_the_models_folder_and_a_snapshot_without_a_ref_need_no_hub(tmp_path):
     commit, nowhere = "c" * 40, {"HF_ENDPOINT": "http://127.0.0.1:1"}
-    for node in "ab":
-        write_model(tmp_path / node / "models/m")
-        write_model(tmp_path / node / f"hub/models--o--n/snapshots/{commit}")
+    write_model(tmp_path / "a/models/m")
+    write_model(tmp_path / f"a/hub/models--o--n/snapshots/{commit}")
+    shutil.copytree(tmp_path / "a", tmp_path / "b")
     pins, _ = stage(context_for(tmp_path, "o/m", models="~/models", secrets=nowhere, extra_models=["o/n"]), None)
     assert (pins.revision, pins.weights["b"].path) == (None, f"{tmp_path}/b/models/m")
     assert (tmp_path / "b/hub/models--o--n/refs/main").read_text() == commit
@@ -205,6 +205,12 @@ def test_links_that_leave_the_folder_are_mounted(tmp_path):
     (tmp_path / "alias").symlink_to(snapshot)
     placed = preview(context_for(tmp_path, str(tmp_path / "alias"), nodes=1), None)[0].weights["a"]
     assert (placed.path, placed.mounts) == (str(snapshot), (str(snapshot), str(tmp_path / "store/blobs")))
+
+
+@pytest.mark.parametrize(("folder", "mount"), [("/home/ops", "/home/ops/m.gguf"), ("/srv/models", "/srv/models")])
+def test_a_gguf_does_not_bring_a_home_into_the_container(folder, mount):
+    holding = Holding((Place(folder, files={"m.gguf": 1}, shards=["m.gguf"]),), None)
+    assert choice.weights_at(Want("", None, (folder,), (), "m.gguf"), holding, 0).mounts == (mount,)
 
 
 def test_a_path_inside_a_volume_is_looked_for_on_the_node(tmp_path):

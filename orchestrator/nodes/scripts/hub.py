@@ -21,14 +21,21 @@ FILES_AT_ONCE = 4
 
 
 def describe(name: str, revision: str | None) -> dict[str, Any]:
-    from huggingface_hub import HfApi
+    from huggingface_hub import HfApi, get_hf_file_metadata, hf_hub_url
 
     info = HfApi().model_info(name, revision=revision, files_metadata=True, timeout=30)
-    files = {
-        file.rfilename: {"size": file.size or 0, "blob": file.lfs.sha256 if file.lfs else file.blob_id}
-        for file in info.siblings or ()
-    }
-    return {"commit": info.sha, "files": files}
+
+    def measure(file: Any) -> tuple[str, dict[str, Any]]:
+        if file.size is not None:
+            return file.rfilename, {"size": file.size, "blob": file.lfs.sha256 if file.lfs else file.blob_id}
+        # Some mirrors list only names, and may not carry every file that they list.
+        with suppress(Exception):
+            found = get_hf_file_metadata(hf_hub_url(name, file.rfilename, revision=info.sha), timeout=10)
+            return file.rfilename, {"size": found.size or 0, "blob": found.etag}
+        return file.rfilename, {"size": 0, "blob": None}
+
+    with ThreadPoolExecutor(16) as pool:
+        return {"commit": info.sha, "files": dict(pool.map(measure, info.siblings or ()))}
 
 
 def unfinished() -> list[Path]:

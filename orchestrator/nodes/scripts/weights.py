@@ -13,7 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Iterable
 
-FORMAT = 1
+FORMAT = 2
 PARTIAL = ".orchestrate-partial"
 WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
 CONFIGS = ("config.json", "params.json")
@@ -143,6 +143,14 @@ def damage(path: Path) -> str:
         return "has a damaged header" if path.stat().st_size else "is empty"
 
 
+def sample(path: Path) -> str:
+    """Tells two checkpoints of one shape apart without reading them whole."""
+    with suppress(OSError), path.open("rb") as file:
+        size = path.stat().st_size
+        return hashlib.sha256(b"".join(os.pread(file.fileno(), 4096, size * n // 8) for n in range(1, 8))).hexdigest()
+    return ""
+
+
 def read_json(path: Path) -> Any:
     """None if it is not a JSON object, and empty if it may not be read."""
     try:
@@ -182,7 +190,8 @@ def list_files(folder: Path, only: list[str] | None) -> dict[str, os.stat_result
     found = {}
     for path in sorted(paths):
         with suppress(OSError):
-            found[str(path.relative_to(folder))] = path.stat()
+            if path.is_file():
+                found[str(path.relative_to(folder))] = path.stat()
     return found
 
 
@@ -218,6 +227,7 @@ def judge(folder: Path, names: list[str], want: dict[str, Any]) -> dict[str, Any
     links = {name: link_targets(folder / name) for name in names}
     return {
         "shards": shards,
+        "samples": {name: sample(folder / name) for name in shards if name in names},
         "missing": missing,
         "damaged": {name: why for name, why in damaged.items() if why},
         "config": config or {},

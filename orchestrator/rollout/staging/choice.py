@@ -62,7 +62,10 @@ def weights_at(want: Want, holding: Holding, where: Where) -> Weights:
     # Blobs may be links into a store that the whole cache shares.
     root = PurePosixPath(place.folder).parents[2] if isinstance(where, str) else PurePosixPath(place.folder)
     outside = [folder for folder in place.linked if not PurePosixPath(folder).is_relative_to(root)]
-    return Weights(path=str(PurePosixPath(place.folder, file)), mounts=(str(root), *outside))
+    # A top folder would hide the image's own, and a home holds keys.
+    too_wide = file and (len(root.parts) <= 2 or str(root.parent) == "/home")
+    inside = [str(root / name) for name in place.shards] if too_wide else [str(root)]
+    return Weights(path=str(PurePosixPath(place.folder, file)), mounts=(*inside, *outside))
 
 
 def to_copy(want: Want, files: Mapping[str, int], target: Place) -> list[str]:
@@ -98,6 +101,11 @@ def problems(want: Want, held: Held, where: Where, nodes: Sequence[str]) -> Iter
             message = f"{node}: {place.folder}/{odd} is not the same file as on {source}."
             fix = f"Remove the copy that is wrong. A node without {want.name} gets it from one that has it."
             yield Finding(code="weights_differ", severity="error", message=message, fix=fix, node=node)
+        elif source and place.config and places[source].config not in ({}, place.config):
+            message = f"{node}: {place.folder}/config.json says something else than on {source}."
+            yield Finding(
+                code="config_differs", severity="warning", message=message, fix="Copy the right one.", node=node
+            )
     if not source and want.repo is None and not any(place.damaged for place in places.values()):
         node, best = max(places.items(), key=lambda item: len(item[1].files))
         lacks = ", ".join(best.missing[:3]) + (f" and {len(best.missing) - 3} more" if len(best.missing) > 3 else "")
@@ -109,4 +117,8 @@ def problems(want: Want, held: Held, where: Where, nodes: Sequence[str]) -> Iter
 
 
 def _differing(source: Place, other: Place) -> str | None:
-    return next((n for n in source.shards if other.files.get(n, source.files[n]) != source.files[n]), None)
+    for name in (name for name in source.shards if name in other.files):
+        samples = {place.samples.get(name) for place in (source, other)} - {"", None}
+        if source.files[name] != other.files[name] or len(samples) > 1:
+            return name
+    return None

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from orchestrator.config.spec import Pins, Weights
 from orchestrator.errors import Refusal
-from orchestrator.findings import Finding
+from orchestrator.findings import Finding, errors_in
 from orchestrator.nodes.cluster import each
 from orchestrator.nodes.scripts.weights import PARTIAL
 from orchestrator.rollout.context import Context
@@ -41,11 +41,14 @@ class ModelStaging:
         return next((node for node in self._held if self.place(node).whole), None)
 
     def problems(self) -> list[Finding]:
+        return errors_in(self._findings())
+
+    def _findings(self) -> list[Finding]:
         return [] if self.where is None else list(choice.problems(self._want, self._held, self.where, self._nodes))
 
     def obstacles(self) -> list[Finding]:
-        """Everything that would stop staging, as far as it can be told without the hub."""
-        findings = self.problems()
+        """What is wrong with the copies or would stop staging, as far as it can be told without the hub."""
+        findings = self._findings()
         for node in self._targets() if self._source else ():
             try:
                 self._check_room(node, self._offer(self._source or ""))

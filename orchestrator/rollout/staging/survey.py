@@ -45,6 +45,8 @@ class Place:
     """The folder that keeps this user from writing here."""
     files: Mapping[str, int] = field(default_factory=dict)
     shards: list[str] = field(default_factory=list)
+    samples: Mapping[str, str] = field(default_factory=dict)
+    """A digest of a few parts of each shard."""
     missing: list[str] = field(default_factory=lambda: ["the weights"])
     damaged: Mapping[str, str] = field(default_factory=dict)
     config: Mapping[str, Any] = field(default_factory=dict)
