@@ -93,7 +93,7 @@ def parse_process(raw: Mapping[str, Any]) -> Process | None:
 def parse_cgroup(text: str) -> str:
     """The path in the hierarchy that systemd manages, under cgroup v1 or v2."""
     paths = dict(re.findall(r"^\d+:([^:\n]*):(.*)$", text, re.MULTILINE))
-    return str(paths.get("name=systemd") or paths.get("", ""))
+    return next((path for name in ("", "name=systemd") if (path := paths.get(name, "/")) != "/"), "")
 
 
 def parse_listeners(text: str) -> tuple[Listener, ...]:

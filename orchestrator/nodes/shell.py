@@ -15,7 +15,8 @@ from orchestrator.errors import OrchestrateError
 
 _SCRIPTS = Path(__file__).parent / "scripts"
 _RESULT_TAG = "orchestrate-result:"
-_TIMED_OUT = 124
+# What `timeout` ends with, by whether the command obeyed SIGTERM and who reports it.
+_TIMED_OUT = (124, 137, -9)
 # The script and its arguments arrive on stdin, which keeps both out of the process list.
 _RUN_SCRIPT = "import json,sys;m=json.load(sys.stdin);exec(m['code'],m)"
 # Closing an SSH channel signals nothing, so a watcher ends the command when its input closes.
@@ -74,13 +75,13 @@ class Shell(ABC):
     def close(self) -> None: ...
 
     def run(self, argv: Sequence[str], *, deadline: float, stdin: bytes = b"") -> Completed:
-        limit = math.ceil(deadline)
+        limit, began = math.ceil(deadline), time.monotonic()
         with closing(self.start(["timeout", "-k", "2", str(limit), *argv])) as channel:
             channel.send(stdin, deadline)
             channel.close_input()
             output = b"".join(self.output_of(channel, limit + 3))
             status, errors = channel.finish()
-        if status == _TIMED_OUT:
+        if status in _TIMED_OUT and time.monotonic() - began >= limit:
             raise NoAnswer(self.node, f"{argv[0]} did not finish within {limit} s", "")
         return Completed(status, output.decode(errors="replace"), errors)
 

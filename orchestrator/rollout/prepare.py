@@ -22,7 +22,8 @@ from orchestrator.rollout.context import Context
 from orchestrator.rollout.planner import fingerprint
 
 _FACTS_GO_STALE_SECONDS = 5
-_BOOKKEEPING = ("sudo_required", "missing_secret", "name_in_use")
+# Going on regardless would stop the old model for a launch that cannot start.
+_NEVER_WAIVED = ("sudo_required", "name_in_use")
 
 
 @dataclass(frozen=True)
@@ -102,9 +103,14 @@ def prepare(context: Context, job: Job, state: State, number: int, *, fetch: boo
             return Prepared(context, assessed(), staged[1], unchanged=True)
 
     assessment = assessed()
-    findings = [*_missing_secrets(context), *preflight.check_nodes(context, assessment.plan)]
-    if fetch and not staged and not errors_in(_waived(context.spec, [*findings, *assessment.plan.findings])):
-        staged = staging.stage(context, known, exact=replaying)
+    unwaivable, findings = _missing_secrets(context), preflight.check_nodes(context, assessment.plan)
+    refused = unwaivable or errors_in(_waived(context.spec, [*findings, *assessment.plan.findings]))
+    if fetch and not staged and not refused:
+        try:
+            staged = staging.stage(context, known, exact=replaying)
+        except OrchestrateError as error:
+            # The remaining checks still run, so that one pass reports everything.
+            unwaivable.append(Finding.from_error(error))
     if not staged:
         staged = (Pins(), [])
         with suppress(OrchestrateError):
@@ -119,7 +125,7 @@ def prepare(context: Context, job: Job, state: State, number: int, *, fetch: boo
         context = look_around(context.spec, context.cluster, context.secrets, state, context.emit)
         assessment = assessed()
     findings = _waived(context.spec, [*assessment.plan.findings, *findings, *staged[1]])
-    return Prepared(context, assessment, [*findings, *_unapproved(assessment, job)])
+    return Prepared(context, assessment, list(dict.fromkeys([*unwaivable, *findings, *_unapproved(assessment, job)])))
 
 
 def _missing_secrets(context: Context) -> list[Finding]:
@@ -136,7 +142,7 @@ def _missing_secrets(context: Context) -> list[Finding]:
 
 
 def _waived(spec: Spec, findings: Sequence[Finding]) -> list[Finding]:
-    waivable = set(spec.recipe.waive) - set(_BOOKKEEPING)
+    waivable = set(spec.recipe.waive) - set(_NEVER_WAIVED)
     return [
         f.model_copy(update={"severity": "warning", "message": f"{f.message} (waived)"})
         if f.severity == "error" and f.code in waivable

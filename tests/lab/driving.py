@@ -1,0 +1,86 @@
+"""Using the product in the lab as its owner would, and looking at what it did."""
+
+import json
+
+from tests.lab.rig import recipes, wait_for
+
+STATE = "~/.local/state/orchestrate"
+GLM_UNIT = """\
+[Unit]
+After=docker.service
+Requires=docker.service
+[Service]
+ExecStartPre=-/usr/bin/docker rm --force glm-head
+ExecStart=/usr/bin/docker run --name glm-head {options}
+Restart=always
+RestartSec=1
+[Install]
+WantedBy=multi-user.target
+"""
+
+
+def run_json(lab, *words, expect=0, **options):
+    done = lab.orchestrate(*words, "--json", **options)
+    assert done.returncode == expect, done.stderr + done.stdout[:2500]
+    assert "Traceback" not in done.stderr
+    return json.loads(done.stdout)
+
+
+def up(lab, name="chat", *words, **options):
+    return run_json(lab, "up", name, *words, **options)
+
+
+def codes(report, severity="error"):
+    return [finding["code"] for finding in report["findings"] if finding["severity"] == severity]
+
+
+def answers(lab, port=8000, model=recipes.MODEL):
+    """Whether the server gives a right answer, asked without the product."""
+    question = {"role": "user", "content": "What is the capital of France?"}
+    body = json.dumps({"model": model, "messages": [question], "max_tokens": 300})
+    command = ["curl", "-sm", "60", f"spark-a:{port}/v1/chat/completions", "-H", "content-type: application/json"]
+    return "Paris" in lab.controller.run([*command, "-d", body], check=False).stdout
+
+
+def containers(node, everything=False):
+    """Names, each with the time it started."""
+    ids = node.run(f"docker ps -q {'--all' * everything}").stdout.split()
+    listing = node.run(["docker", "inspect", "-f", "{{.Name}} {{.State.StartedAt}}", *ids], check=False).stdout
+    return dict(line[1:].split() for line in listing.splitlines() if line)
+
+
+def reports(lab):
+    """Every report on the head, oldest first. It works while the head's SSH does not."""
+    return [json.loads(path.read_text()) for path in sorted(lab.head.path(f"{STATE}/records").glob("*/report.json"))]
+
+
+def next_report(lab, after, timeout=120):
+    """The first report after rollout `after` of something that was not merely refused."""
+
+    def ended():
+        return next((r for r in reports(lab) if r["number"] > after and r["verdict"] != "refused"), None)
+
+    return wait_for(ended, f"a rollout after {after}", timeout, 0.2)
+
+
+def background(node, command, user="ops"):
+    return int(node.run(f"setsid {command} </dev/null >/dev/null 2>&1 & echo $!", user).stdout)
+
+
+def alive(node, pid):
+    return node.run(f"grep -q '^State:.[^Z]' /proc/{pid}/status", check=False).returncode == 0
+
+
+def llama_server(port):
+    return (
+        f"--gpus all --network host --entrypoint llama-server lab/llamacpp -m /m/toy.gguf --host 0.0.0.0 --port {port}"
+    )
+
+
+def install_glm(lab):
+    """Yesterday's model, set to start itself: under a systemd unit on the head, by restart policy on the worker."""
+    options = f"--volume {recipes.MODEL}:/m:ro {llama_server(8000)} --alias glm"
+    lab.head.write("/etc/systemd/system/glm.service", GLM_UNIT.format(options=options))
+    lab.head.run("systemctl daemon-reload && systemctl enable --now glm", "root")
+    lab.worker.run(f"docker run --detach --name glm-worker --restart always {options}")
+    wait_for(lambda: answers(lab, model="glm"), "the old model")

@@ -1,0 +1,33 @@
+"""`make lab-demo`: the morning after a power cut, from the laptop."""
+
+import os
+import sys
+
+from tests.lab.driving import containers, install_glm
+from tests.lab.rig import Lab, LabError, wait_for
+
+
+def main():
+    if os.geteuid():
+        sys.exit("The lab's nodes need root. `make demo` does not.")
+    print("Booting two nodes (the first time also builds them, in about five minutes).", flush=True)
+    with Lab(f"incident-{os.getpid()}") as lab:
+        lab.inventory()
+        lab.recipe("qwen", "vllm-ray")
+        install_glm(lab)
+        print("Both nodes lose power, and the old model starts itself again:", flush=True)
+        lab.each(lambda node: node.power_cut())
+        lab.each(lambda node: node.boot())
+        for node in lab.nodes:
+            print(f"  {node.name}: {', '.join(wait_for(lambda node=node: containers(node), 'glm'))}", flush=True)
+        print("\nlaptop$ orchestrate up qwen", flush=True)
+        return lab.orchestrate_popen("up", "qwen", "--yes", stdout=None, stderr=None).wait()
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(main())
+    except LabError as error:
+        sys.exit(str(error))
+    except KeyboardInterrupt:
+        sys.exit(130)
