@@ -144,11 +144,7 @@ def test_the_default_thinking_incident(tmp_path):
 
 @pytest.mark.parametrize("engine", ["vllm", pytest.param("sglang", marks=slow)])
 def test_template_off_and_parser_on(engine, tmp_path):
-    def hidden_from_the_parser(template):
-        return "{%- set wanted = enable_thinking | default(false) %}\n" + template.replace(SWITCH, "not wanted")
-
-    change = off_unless_asked if engine == "vllm" else hidden_from_the_parser
-    with serving(engine, tmp_path, PARSERS[engine], model=with_template(tmp_path, change)):
+    with serving(engine, tmp_path, PARSERS[engine], model=with_template(tmp_path, off_unless_asked)):
         readiness = orchestrator.probe(URL)
     assert [finding for finding in found(readiness) if not finding.startswith("info")] == ["error answer_in_reasoning"]
 
