@@ -17,6 +17,7 @@ from orchestrator.nodes.gather import gather
 from orchestrator.records.files import state_dir
 from orchestrator.records.state import load_state, save_state
 from orchestrator.records.store import newest_first
+from orchestrator.rollout.launcher import write_launcher
 from orchestrator.rollout.turn import take_turn
 from orchestrator.rollout.workloads import model_servers
 
@@ -45,7 +46,14 @@ def quoted(text: str) -> str:
     return '"' + escaped.replace("%", "%%") + '"'
 
 
-def units(user: str, python: str, environment: Mapping[str, str], every: float) -> dict[str, tuple[int, str]]:
+def argument(text: str) -> str:
+    """In a command line, `$` is special too."""
+    return quoted(text).replace("$", "$$")
+
+
+def units(
+    user: str, launcher: str, python: str, environment: Mapping[str, str], every: float
+) -> dict[str, tuple[int, str]]:
     variables = "".join(f"Environment={quoted(f'{name}={value}')}\n" for name, value in environment.items())
     service = f"""\
 [Unit]
@@ -56,7 +64,7 @@ After=network.target docker.service
 # Not oneshot: a load of many minutes must not hold up the boot.
 Type=exec
 User={user}
-{variables}ExecStart={quoted(python)} -P -m orchestrator.rollout.repair
+{variables}ExecStart=/bin/sh {argument(launcher)} {argument(python)}
 # Ranks that are plain processes must outlive the look that launched them.
 KillMode=process
 # Keeps the start and end of every look out of the journal.
@@ -111,7 +119,13 @@ def changes_to_turn_on(inventory: Inventory, every: float) -> list[RootChange]:
         commands: tuple[tuple[str, ...], ...] = ()
         if node == inventory.head.name:
             inherited = {name: os.environ[name] for name in _INHERITED if name in os.environ}
-            files |= units(found.user, sys.executable, inherited | {"ORCHESTRATE_STATE": str(state_dir())}, every)
+            files |= units(
+                found.user,
+                str(write_launcher()),
+                sys.executable,
+                inherited | {"ORCHESTRATE_STATE": str(state_dir())},
+                every,
+            )
             commands = (_RELOAD, ("systemctl", "enable", _TIMER_NAME), ("systemctl", "restart", _TIMER_NAME))
         changes.append(RootChange(node=node, files=files, commands=commands))
     return [change for change in changes if change.files]

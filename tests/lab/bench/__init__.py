@@ -1,0 +1,1 @@
+"""`make bench`: what the product costs beyond a hand-written `docker run`."""

@@ -1,0 +1,161 @@
+"""Prints the benchmark's table. Name rows to run only those: real, overhead, commands, memory, scale."""
+
+import json
+import os
+import shutil
+import sys
+import time
+from contextlib import contextmanager
+from statistics import median
+from subprocess import DEVNULL
+
+from tests.lab.bench.launchers import HERE, alternate, sparkrun
+from tests.lab.driving import STATE, up
+from tests.lab.rig import Lab, wait_for
+
+ROUNDS = int(os.environ.get("BENCH_ROUNDS", "3"))
+
+
+def spread(values, unit=""):
+    values = list(values)
+    digits = 0 if min(values) > 20 else 2
+    return f"{median(values):.{digits}f}{unit} ({min(values):.{digits}f} to {max(values):.{digits}f})"
+
+
+def real(lab):
+    timings = alternate(lab, "vllm", ROUNDS, sparkrun)
+    floors = [timing.first_token for timing in timings.pop("floor")]
+    yield "The floor, real vLLM on two nodes", spread(floors, " s"), ""
+    for name, runs in timings.items():
+        who, targets = ("`up`", ("1.05 x", "1.15 x", "2")) if name == "ours" else (name, ("", "", ""))
+        pairs = list(zip(runs, floors, strict=True))
+        yield f"{who} to first token", spread((run.first_token / floor for run, floor in pairs), " x"), targets[0]
+        yield f"{who} to its verdict", spread((run.finished / floor for run, floor in pairs), " x"), targets[1]
+        yield f"{who}: SSH logins on the busiest node", str(max(run.logins for run in runs)), targets[2]
+
+
+def beyond_the_floor(lab):
+    timings = alternate(lab, "fast", 2 * ROUNDS + 1)
+    return [run.finished - floor.first_token for run, floor in zip(timings["ours"], timings["floor"], strict=True)]
+
+
+@contextmanager
+def slow_link(lab):
+    config = lab.controller.home / ".ssh/config"
+    ports, plain = {node.name: 2200 + node.index for node in lab.nodes}, config.read_text()
+    routes = (f"Host {name}\n HostName 127.0.0.1\n Port {port}\n HostKeyAlias {name}\n" for name, port in ports.items())
+    with lab.controller.popen(
+        [sys.executable, HERE / "relay.py", "0.05", *(f"{p}:{n}" for n, p in ports.items())]
+    ) as relay:
+        relay.stdout.readline()
+        config.write_text("".join(routes) + plain)
+        try:
+            yield
+        finally:
+            config.write_text(plain)
+            relay.kill()
+
+
+def overhead(lab):
+    near = beyond_the_floor(lab)
+    yield "Our own time around an engine that starts at once", spread(near, " s"), "2 s"
+    with slow_link(lab):
+        far = beyond_the_floor(lab)
+    yield "The same with 50 ms of link delay", f"{spread(far, ' s')}, {median(far) / median(near):.2f} x", "1.5 x"
+    with Lab(f"{lab.name}-8", nodes=8) as big:
+        many = beyond_the_floor(big)
+    yield "The same on 8 nodes", f"{spread(many, ' s')}, {median(many) / median(near):.2f} x", "1.5 x"
+
+
+def seconds(lab, *words, times=7):
+    def once():
+        began = time.monotonic()
+        lab.orchestrate(*words, check=True)
+        return time.monotonic() - began
+
+    return [once() for _ in range(times)]
+
+
+def exit_to_message(lab):
+    with lab.orchestrate_popen("up", "chat", "--set", "env.FAST_LOAD_SECONDS=600") as client:
+        next(line for line in client.stderr if "spark-b: loading weights" in line)
+        pid = lab.worker.run("docker inspect -f {{.State.Pid}} orchestrate-chat-spark-b").stdout
+        began = time.monotonic()
+        lab.worker.run(f"kill -KILL {pid}", "root")
+        next(line for line in client.stderr if "failed:" in line)
+        taken = time.monotonic() - began
+        client.communicate()
+    return taken
+
+
+def commands(lab):
+    yield "A rank's exit to the message with its cause", spread((exit_to_message(lab) for _ in range(5)), " s"), "2 s"
+    up(lab)
+    yield "`--help`", spread(seconds(lab, "--help"), " s"), "0.2 s"
+    yield "`status`, from the laptop", spread(seconds(lab, "status"), " s"), "1 s"
+
+
+def megabytes(node, pattern):
+    """Resident memory of the matching processes together, counting pages that they share once."""
+    script = f"for p in $(pgrep -f '{pattern}'); do grep -s ^Pss: /proc/$p/smaps_rollup; done; true"
+    return sum(int(line.split()[1]) for line in node.run(script, "root").stdout.splitlines()) / 1000
+
+
+def peak_during(lab, *words):
+    peak, began = 0, time.monotonic()
+    with lab.orchestrate_popen(*words, stdout=DEVNULL, stderr=DEVNULL) as client:
+        while client.poll() is None:
+            peak = max(peak, megabytes(lab.head, "python.* -m orchestrato[r]"))
+            time.sleep(0.1)
+    assert client.returncode == 0
+    return peak, time.monotonic() - began
+
+
+def memory(lab):
+    up(lab)
+    yield (
+        "Memory on the head during a rollout, followed from the laptop",
+        f"{peak_during(lab, 'up', 'chat', '--restart')[0]:.0f} MB",
+        "80 MB",
+    )
+    wait_for(lambda: not megabytes(lab.head, "python.* -m orchestrato[r]"), "the runner to end")
+    yield "Memory on the head between checks", f"{megabytes(lab.head, 'guard.s[h]'):.1f} MB, the guard", "a few MB"
+
+
+def scale(lab):
+    number, records = up(lab)["number"], lab.head.path(f"{STATE}/records")
+    template = records / f"{number:06}"
+    for count in (100, 1000):
+        for copy in range(number + 1, count + 1):
+            folder = shutil.copytree(template, records / f"{copy:06}", dirs_exist_ok=True)
+            (folder / "report.json").write_text(
+                json.dumps(json.loads((template / "report.json").read_text()) | {"number": copy})
+            )
+        lab.head.run(f"chown -R ops /home/ops{STATE[1:]}/records", "root")
+        for words in (["history", "-n", str(count)], ["report"]):
+            result = f"{median(seconds(lab, *words, times=3)):.2f} s, {peak_during(lab, *words)[0]:.0f} MB"
+            yield f"`{words[0]}` with {count:,} rollouts", result, "linear, flat"
+    line = "INFO 01-01 00:00:00 [loader.py:1] " + "x" * 165
+    for size in (10**8, 10**9):
+        flood = f'[[ $VLLM_HOST_IP != *.11 ]] || yes "{line}" | head -c {size}; exec "$@"'
+        lab.recipe("noisy", container={"entrypoint": ["bash", "-c", flood, "flood"]})
+        peak, taken = peak_during(lab, "up", "noisy")
+        yield f"`up` with a rank that logs {size / 10**9:g} GB", f"{taken:.0f} s, {peak:.0f} MB", "linear, flat"
+
+
+def main(names):
+    rows = {row.__name__: row for row in (real, overhead, commands, memory, scale)}
+    if os.geteuid() or not set(names) <= set(rows):
+        sys.exit(f"The benchmark needs root, and its rows are: {', '.join(rows)}")
+    print("| Measure | Median (range) | Target |\n|---|---|---|", flush=True)
+    with Lab(f"bench-{os.getpid()}") as lab:
+        for name in names or rows:
+            lab.reset()
+            lab.inventory()
+            lab.recipe("chat")
+            for row in rows[name](lab):
+                print(f"| {' | '.join(row)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

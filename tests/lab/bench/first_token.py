@@ -1,0 +1,20 @@
+"""Prints the time of a server's first token. One clock serves every launcher, so none is judged by its own word."""
+
+import json
+import sys
+import time
+from http.client import HTTPConnection, HTTPException
+
+if __name__ == "__main__":
+    body = json.dumps({"model": sys.argv[1], "prompt": "Hello", "max_tokens": 1})
+    deadline = time.monotonic() + 900
+    while time.monotonic() < deadline:
+        try:
+            connection = HTTPConnection("spark-a", 8000, timeout=300)
+            connection.request("POST", "/v1/completions", body, {"content-type": "application/json"})
+            if connection.getresponse().status == 200:
+                print(time.time())
+                break
+        except (OSError, HTTPException):
+            pass
+        time.sleep(0.05)

@@ -1,0 +1,69 @@
+"""The claims of docs/security.md that no other test makes."""
+
+import json
+
+from tests.lab.driving import codes, install_glm, run_json, up
+from tests.lab.rig import recipes
+
+
+def test_what_an_exposed_ray_deployment_guards_and_what_it_does_not(clean_lab):
+    lab, key = clean_lab, "lab-key-16180"
+    lab.inventory(api_key="LAB_KEY")
+    lab.recipe("chat", "vllm-ray")
+    assert "exposed_without_key" not in codes(up(lab, env={"LAB_KEY": key}), "warning")
+
+    def status(path, *options):
+        body = json.dumps({"model": recipes.MODEL, "prompt": "Hello", "max_tokens": 1})
+        post = [] if path == "/metrics" else ["-H", "content-type: application/json", "-d", body]
+        command = ["curl", "-so", "/dev/null", "-w", "%{http_code}", *post, *options, f"spark-a:8000{path}"]
+        return lab.controller.run(command).stdout
+
+    assert (status("/v1/completions"), status("/v1/completions", "-H", f"Authorization: Bearer {key}")) == (
+        "401",
+        "200",
+    )
+    assert [status(path) for path in ("/metrics", "/tokenize", "/invocations")] == ["200"] * 3
+
+    listeners = lab.head.run("ss -Hltnp", "root").stdout.splitlines()
+    everywhere = [line for line in listeners if line.split()[3].startswith(("*:", "0.0.0.0:", "[::]:"))]
+    assert any(":6379 " in line for line in everywhere)
+    assert any("ray::RayWorker" in line for line in listeners)
+    assert not any(":8265 " in line for line in listeners)
+    owners = {line.partition("pid=")[2].partition(",")[0] for line in listeners} - {""}
+    assert not any("-m orchestrator" in lab.head.run(["ps", "-o", "args=", pid]).stdout for pid in owners)
+
+    ask = [
+        "docker",
+        "exec",
+        "-e",
+        "RAY_AUTH_TOKEN={}",
+        "orchestrate-chat-spark-b",
+        "timeout",
+        "60",
+        "ray",
+        "health-check",
+    ]
+    token = lab.worker.run("docker exec orchestrate-chat-spark-b cat /orchestrate/secrets/RAY_AUTH_TOKEN").stdout
+    refused = lab.worker.run([word.format("0" * 64) for word in ask], check=False)
+    assert refused.returncode and "token" in (refused.stdout + refused.stderr).lower()
+    lab.worker.run([word.format(token) for word in ask])
+
+    run_json(lab, "down")
+    for node in lab.nodes:
+        assert node.run("docker ps -aq; pgrep -f 'rayle[t]|gcs_serve[r]'", check=False).stdout == ""
+
+
+def test_autostart_grants_only_what_it_printed(clean_lab):
+    lab = clean_lab
+    lab.inventory(evict={"units": ["gl*"]})
+    install_glm(lab)
+    lab.each(lambda node: node.allow_sudo(False))
+    assert lab.orchestrate("autostart", "on").returncode == 2
+    done = lab.orchestrate("autostart", "on", env={"ORCHESTRATE_SUDO_PASSWORD": lab.password}, check=True)
+    rule = "ops ALL=(root) NOPASSWD: /usr/bin/systemctl stop glm.service, /usr/bin/tee /proc/sys/vm/drop_caches"
+    assert rule in done.stderr and lab.password not in done.stderr
+    assert lab.head.run("cat /etc/sudoers.d/orchestrate-autostart", "root").stdout == rule + "\n"
+    assert lab.head.run("systemctl show orchestrate-repair -p User --value").stdout == "ops\n"
+    for command in ("systemctl stop cron", "systemctl stop glm.service cron", "tee /tmp/other", "true"):
+        assert "password is required" in lab.head.run(f"sudo -n {command}", check=False).stderr
+    lab.head.run("sudo -n systemctl stop glm.service")
