@@ -157,6 +157,15 @@ def test_a_good_recipe_draws_no_finding_and_is_tried_once(serving, kind):
 
 
 @pytest.mark.slow
+def test_each_part_of_a_disaggregated_recipe_is_asked(serving):
+    groups = {"prefill": {"gpus": [0]}, "decode": {"gpus": [0], "args": {"no-such-decode-flag": True}}}
+    serving.recipe("next", "sglang", args={"tp-size": 1}, router={"args": {"no-such-router-flag": True}}, **groups)
+    findings = run(serving, "doctor", "next", status=2)["findings"]
+    said = [(finding["code"], finding["message"].split()[-1]) for finding in findings]
+    assert said == [("unknown_flag", "--no-such-router-flag"), ("unknown_flag", "--no-such-decode-flag")]
+
+
+@pytest.mark.slow
 def test_a_flag_that_a_mod_adds_is_accepted(serving):
     mod = serving.controller.work / "recipes/adds-flag/run.sh"
     mod.parent.mkdir(parents=True, exist_ok=True)

@@ -38,7 +38,7 @@ def image_id(node, name):
 
 def run(lab, *words, status=0, **options):
     done = lab.orchestrate(*words, "--json", **options)
-    assert done.returncode == status, done.stdout + done.stderr
+    assert done.returncode == status, done.stdout[:3000] + done.stderr
     return json.loads(done.stdout)
 
 
@@ -60,10 +60,9 @@ def test_init_then_up_with_a_hub_name_and_an_image_that_only_the_head_has(clean_
         f"mkdir -p /srv/hub/{Path(engines.SMOLLM).parent} && ln -s {engines.smollm()} /srv/hub/{engines.SMOLLM}"
     )
     image = build_image(lab.head, "home-made", "mine", base="lab/vllm")
-    # Its 9 heads do not split in two.
-    args = {"tensor-parallel-size": 1, "pipeline-parallel-size": 2, "max-model-len": 2048}
-    args |= dict.fromkeys(("reasoning-parser", "enable-auto-tool-choice", "tool-call-parser"))
-    lab.recipe("smol", "vllm", model=engines.SMOLLM, container={"image": "home-made"}, args=args)
+    args = {"max-model-len": 2048} | dict.fromkeys(("reasoning-parser", "enable-auto-tool-choice", "tool-call-parser"))
+    # Its 9 heads do not split in two, so it runs on the worker alone, which starts with neither image nor weights.
+    lab.recipe("smol", "vllm", model=engines.SMOLLM, nodes=["spark-b"], container={"image": "home-made"}, args=args)
     run(lab, "init", "spark-a.local", "spark-b.local")
     with serving_hub(lab) as env:
         report = run(lab, "up", "smol", env=env)
