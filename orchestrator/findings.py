@@ -1,6 +1,6 @@
 """One shape for everything that a probe, a pre-flight check or a log can find."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Literal, Self
 
 from orchestrator.errors import OrchestrateError
@@ -27,6 +27,9 @@ class Finding(Value):
     @classmethod
     def from_error(cls, error: OrchestrateError) -> Self:
         return cls(code=error.code, severity="error", message=error.message, fix=error.fix, node=error.node)
+
+    def redacted(self, redact: Callable[[str], str]) -> Self:
+        return self.model_copy(update={name: redact(getattr(self, name)) for name in ("message", "fix", "evidence")})
 
 
 def errors_in(findings: Iterable[Finding]) -> list[Finding]:

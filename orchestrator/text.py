@@ -7,6 +7,7 @@ from collections.abc import Iterable
 GIB = 1024**3
 MIB = 1024**2
 REDACTED = "[redacted]"
+_SHORTEST_LINE = 8
 
 # Control characters could move a terminal's cursor, and direction overrides could reorder what it shows.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -39,18 +40,12 @@ class Redactor:
     """Replaces secret values, also as JSON or Python would have escaped them."""
 
     def __init__(self, secrets: Iterable[str] = ()) -> None:
-        forms = {form for value in secrets if value for form in (value, json.dumps(value)[1:-1], repr(value)[1:-1])}
-        self._forms = sorted(forms, key=len, reverse=True)
+        values = set(filter(None, secrets))
+        # A log brings a value of several lines one line at a time.
+        values |= {line for value in values for line in value.splitlines() if len(line) >= _SHORTEST_LINE}
+        self._forms = {form for value in values for form in (value, json.dumps(value)[1:-1], repr(value)[1:-1])}
+        # The marker matches too, so that a second pass leaves it whole.
+        self._pattern = re.compile("|".join(map(re.escape, sorted({REDACTED, *self._forms}, key=len, reverse=True))))
 
     def __call__(self, text: str) -> str:
-        for form in self._forms:
-            text = text.replace(form, REDACTED)
-        return text
-
-    def within(self, data: object) -> object:
-        """The same JSON data, with every text in it redacted."""
-        if isinstance(data, dict):
-            return {key: self.within(value) for key, value in data.items()}
-        if isinstance(data, list | tuple):
-            return [self.within(item) for item in data]
-        return self(data) if isinstance(data, str) else data
+        return self._pattern.sub(REDACTED, text) if any(form in text for form in self._forms) else text

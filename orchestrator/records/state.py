@@ -37,6 +37,8 @@ class Deployment(Value):
     """The good rollouts that were stopped for it, until it passes."""
     ranks: dict[str, str] = {}
     """Each rank's node."""
+    claims: tuple[str, ...] = ()
+    """Its GPUs and ports, as `NODE gpu 0` and `NODE port 8000`. They stay its own while its ranks are gone."""
     in_docker: bool = True
     boot_ids: dict[str, str] = {}
     alongside: bool = False

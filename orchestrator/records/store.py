@@ -27,6 +27,8 @@ class Job(Value):
     user: str
     started: datetime
     restart: bool = False
+    adopt_only: bool = False
+    """It may probe ranks that run, and never launch any."""
     restore_on_failure: bool = True
     alongside: bool = False
     approved: tuple[str, ...] | None = None
@@ -35,6 +37,8 @@ class Job(Value):
     """The recorded rollout whose pins are binding."""
     spares: tuple[str, ...] = ()
     """Deployments of ours that must stay."""
+    replaces: str | None = None
+    """The deployment whose failure this makes good."""
     reason: str = ""
     """Why an unattended rollout began."""
 

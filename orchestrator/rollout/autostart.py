@@ -88,12 +88,14 @@ WantedBy=timers.target
 
 def _units_to_stop(inventory: Inventory, facts: Facts, stopped_before: Sequence[str]) -> list[str]:
     """sudoers wildcards would match more than one word, so every unit is named."""
-    patterns = [name if "." in name or "*" in name else f"{name}.service" for name in inventory.evict.units]
+    patterns, kept = (
+        [name if name.endswith((".service", "*")) else f"{name}.service" for name in listed.units]
+        for listed in (inventory.evict, inventory.keep)
+    )
     names = [pattern for pattern in patterns if not set(pattern) & set("*?[")]
     names += [u.name for u in facts.units or () if not u.of_user and any(fnmatchcase(u.name, p) for p in patterns)]
     if inventory.evict.model_servers:
         names += [server.unit.name for server in model_servers(facts) if server.unit and not server.unit.of_user]
-    kept = inventory.keep.units
     return sorted(name for name in {*names, *stopped_before} if not any(fnmatchcase(name, p) for p in kept))
 
 

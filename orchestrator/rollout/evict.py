@@ -11,6 +11,7 @@ from orchestrator.nodes.cluster import Cluster, each
 from orchestrator.nodes.facts import Facts, Instance
 from orchestrator.nodes.gather import gather
 from orchestrator.records.events import Event
+from orchestrator.records.state import load_state
 from orchestrator.records.store import Record
 from orchestrator.rollout import stops
 from orchestrator.rollout.assess import Assessment, memory_needed
@@ -27,9 +28,12 @@ _SHARE_THAT_MUST_RETURN = 0.8
 
 def redactor_for(instance: Instance, known: Iterable[str]) -> Redactor:
     """A rank may print the secrets that it was started with, which need not be today's."""
-    with suppress(Refusal):
-        return Redactor([*known, *Record(instance.rollout).secrets().values()])
-    return Redactor(known)
+    values = list(known)
+    # The record that launched it may have been pruned; the current one has the same secrets.
+    for number in (instance.rollout, load_state().of(instance.deployment).current or 0):
+        with suppress(Refusal):
+            values += Record(number).secrets().values()
+    return Redactor(values)
 
 
 def save_logs(cluster: Cluster, instances: Sequence[Instance], folder: Path, secrets: Iterable[str]) -> None:

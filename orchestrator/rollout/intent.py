@@ -20,14 +20,19 @@ def begun(
 ) -> State:
     """Written before anything stops, so that whoever comes after a killed runner knows what to bring back."""
     name, before = plan.deployment, state.of(plan.deployment)
+    claims = {f"{rank.node} gpu {gpu}" for rank in plan.ranks for gpu in rank.gpus}
+    claims |= {f"{rank.node} port {port}" for rank in plan.ranks for port in rank.ports}
     replaced = {old.deployment for old in superseded}
+    if not job.alongside:
+        replaced |= {other for other in state.wanted if claims & set(state.of(other).claims)} - set(job.spares)
     was_serving = {old.deployment for old in superseded if old.running}
     displaced = list(before.displaced if before.wanted else ())
     for other in sorted(replaced):
         earlier = state.of(other)
         displaced += earlier.fallback if other in was_serving else earlier.displaced
-    attempts = max(state.of(other).attempts for other in (name, *replaced))
-    return state.stopped(replaced - {name}).changed(
+    attempts = max(state.of(other).attempts for other in (name, job.replaces or name, *replaced))
+    state = _handed_back(state, [job.replaces] if job.replaces else [], name).stopped(replaced - {name})
+    return state.changed(
         name,
         wanted=True,
         current=number,
@@ -35,6 +40,7 @@ def begun(
         # An unattended launch or a restore is itself the way back.
         displaced=tuple(dict.fromkeys(displaced)) if job.trigger in ("up", "rollback") else (),
         ranks={rank.name: rank.node for rank in plan.ranks},
+        claims=tuple(sorted(claims)),
         in_docker=plan.ranks[0].runtime == "docker",
         boot_ids={rank.node: facts[rank.node].boot_id for rank in plan.ranks},
         alongside=job.alongside,
@@ -46,6 +52,23 @@ def begun(
         waiting="",
         stall=None,
     )
+
+
+def adopted(state: State, name: str) -> State:
+    """Its ranks are all there, so whatever had set out to replace them never did."""
+    usurpers = [other for other in state.wanted if state.of(name).last_good in state.of(other).displaced]
+    state = _handed_back(state, [other for other in usurpers if other != name], name)
+    return state.changed(name, wanted=True, parked="", kept_for_debugging=False, waiting="", stall=None)
+
+
+def _handed_back(state: State, failed: Sequence[str], first: str) -> State:
+    """Several deployments may be owed a return. All are wanted from now, so that none is lost if this runner is."""
+    owed = {number for name in failed for number in state.of(name).displaced}
+    state = state.stopped(name for name in failed if name != first)
+    for name, deployment in state.deployments.items():
+        if deployment.last_good in owed and name != first:
+            state = state.changed(name, wanted=True, current=deployment.last_good, verdict="ready")
+    return state
 
 
 def concluded(state: State, name: str, number: int, verdict: Verdict, now: float) -> State:

@@ -52,7 +52,7 @@ def doctor(spec: Spec, secrets: dict[str, str], job: Job, emit: Emit) -> list[Fi
     with _looking(spec, secrets, emit) as context:
         findings = prepare(context, job, load_state(), _next_number(), fetch=False).findings
         redact = Redactor(context.secrets.values())
-        return [Finding.model_validate(redact.within(finding.model_dump())) for finding in findings]
+        return [finding.redacted(redact) for finding in findings]
 
 
 def check_nodes(inventory: Inventory, emit: Emit) -> list[Finding]:

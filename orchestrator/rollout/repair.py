@@ -22,6 +22,7 @@ from orchestrator.rollout.layout import served_name
 from orchestrator.rollout.run import Control
 from orchestrator.rollout.runner import carry_out, listen_for_signals, replay
 from orchestrator.rollout.status import look_at, rank_statuses
+from orchestrator.rollout.teardown import tear_down
 from orchestrator.rollout.verify import server_url
 from orchestrator.text import printable
 
@@ -42,7 +43,7 @@ def look_after(name: str) -> None:
             with server_url(spec, cluster) as url:
                 key, patience = secrets.get(spec.inventory.api_key or ""), min(_PULSE_SECONDS, spec.recipe.hang_after)
                 pulse = readiness.take_pulse(url, served_name(spec), key, patience)
-        look = triage.Look(ranks, seen, pulse, time.time(), time.monotonic())
+        look = triage.Look(ranks, seen, pulse, time.time(), time.monotonic(), name)
         decision = triage.decide(deployment, look, spec.recipe.hang_after, every)
         if not decision.action and deployment == deployment.model_copy(update=decision.changes):
             return
@@ -59,7 +60,7 @@ def look_after(name: str) -> None:
             elif decision.action == "adopt":
                 job = Job(trigger="repair", user="orchestrate", started=datetime.now(UTC), reason=decision.reason)
                 _run(
-                    create_record(job.model_copy(update={"replays": record.number}), spec, secrets),
+                    create_record(job.model_copy(update={"replays": record.number, "adopt_only": True}), spec, secrets),
                     lock,
                     control,
                     cluster,
@@ -88,8 +89,12 @@ def _relaunch(
     name: str, before: Deployment, spec: Spec, decision: triage.Decision, lock: Lock, control: Control, cluster: Cluster
 ) -> None:
     for source in before.fallback:
+        if control.requested:
+            return
         trigger: Trigger = "boot" if decision.action == "boot" else "repair"
-        record = replay(source, trigger, load_state(), name, spec.inventory, decision.reason)
+        record = replay(source, trigger, name, spec.inventory, decision.reason, restart=decision.hung)
+        if record.spec().name != name:
+            tear_down(cluster, before.ranks.values(), name)
         same_nodes = record.spec().inventory.nodes == spec.inventory.nodes
         with Cluster(record.spec().inventory, state_dir()) as its_own:
             report = _run(record, lock, control, cluster if same_nodes else its_own)

@@ -83,11 +83,10 @@ class Rollout:
             findings += self._conclude(self._prepared, outcome)
         timeline = self.journal.timeline()
         findings += load_time_advice(timeline, self.spec.recipe.engine, self.spec.recipe.args)
+        findings = [finding.redacted(self._redact) for finding in findings]
         report = build_report(self.record, outcome, findings, self._prepared, self._after, self._evicting)
-        report = report.model_copy(
-            update={"phases": timeline, "seconds": self.journal.seconds, "restarted": self._launched}
-        )
-        return Report.model_validate(self._redact.within(report.model_dump(mode="json")))
+        measured = {"phases": timeline, "seconds": self.journal.seconds, "restarted": self._launched}
+        return report.model_copy(update=measured)
 
     def _explain(self, error: Exception) -> Finding:
         if isinstance(error, OrchestrateError):
@@ -107,7 +106,7 @@ class Rollout:
         context = look_around(self.spec, self._cluster, self._secrets, state, journal.emit)
         self._prepared = prepared = prepare(context, self.job, state, self.record.number)
         context, plan = prepared.context, prepared.assessment.plan
-        if self.job.trigger == "check" and not prepared.unchanged:
+        if self.job.adopt_only and not prepared.unchanged:
             self._prepared = None
             fix = "`orchestrate status` shows its ranks, and `orchestrate up` starts it."
             raise Refusal(f"{self.spec.name} is not running on all its ranks.", fix, code="not_running")
@@ -119,6 +118,8 @@ class Rollout:
 
         if prepared.unchanged:
             self.owns_ranks = before.verdict is None
+            if self.job.trigger != "check":
+                save_state(intent.adopted(state, self.spec.name))
             journal.note("the running ranks match; restarting nothing")
         else:
             self._replace_ranks(prepared)

@@ -16,7 +16,7 @@ from orchestrator.records.events import Emit
 from orchestrator.records.files import state_dir
 from orchestrator.records.lock import CANCEL, Holder, Lock
 from orchestrator.records.report import Report, Restore, Trigger
-from orchestrator.records.state import State, load_state
+from orchestrator.records.state import load_state
 from orchestrator.records.store import Job, Record, create_record, prune
 from orchestrator.rollout.aftercare import notify
 from orchestrator.rollout.run import Control, Rollout
@@ -31,18 +31,21 @@ def listen_for_signals() -> Control:
     return control
 
 
-def replay(source: int, trigger: Trigger, state: State, failed: str, policy: Inventory, reason: str) -> Record:
+def replay(
+    source: int, trigger: Trigger, failed: str, policy: Inventory, reason: str, *, restart: bool = False
+) -> Record:
     """A record that relaunches `source`. What to keep and evict is the newest `policy`, not the one back then."""
-    old = Record(source)
+    old, state = Record(source), load_state()
     spec = old.spec()
     inventory = spec.inventory.model_copy(update={key: getattr(policy, key) for key in ("keep", "evict", "webhook")})
     job = Job(
         trigger=trigger,
         user="orchestrate",
         started=datetime.now(UTC),
-        restart=True,
+        restart=restart,
         replays=source,
-        alongside=state.of(spec.name).alongside and failed == spec.name,
+        replaces=failed,
+        alongside=state.of(spec.name).alongside,
         spares=tuple(name for name in state.wanted if name not in (failed, spec.name)),
         reason=reason,
     )
@@ -65,11 +68,11 @@ def carry_out(record: Record, cluster: Cluster, lock: Lock, control: Control, al
     )
     restores = []
     for source in sources:
+        if control.requested:
+            break
         rollout.journal.note(f"restoring rollout {source}, the last good one")
         try:
-            again = replay(
-                source, "restore", load_state(), spec.name, spec.inventory, f"rollout {record.number} failed"
-            )
+            again = replay(source, "restore", spec.name, spec.inventory, f"rollout {record.number} failed")
             with Cluster(again.spec().inventory, state_dir()) as its_cluster:
                 result = carry_out(again, its_cluster, lock, control, rollout.journal.emit)
         except OrchestrateError as error:

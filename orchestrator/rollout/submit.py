@@ -55,7 +55,7 @@ def start_check(name: str | None, job: Job) -> int:
         state = load_state()
         name = choose_deployment(state, name)
         record = Record(state.of(name).current or 0)
-        job = job.model_copy(update={"replays": record.number})
+        job = job.model_copy(update={"replays": record.number, "adopt_only": True})
         return _detach(lock, job, record.spec(), record.secrets(), f"checking {name}")
 
 

@@ -24,6 +24,6 @@ def tear_down(cluster: Cluster, nodes: Iterable[str], deployment: str) -> list[F
 
     return [
         Finding(code="ranks_left", severity="warning", node=node, message=f"A rank may be left: {error.message}")
-        for node, error in try_each(nodes, clear).items()
+        for node, error in try_each(dict.fromkeys(nodes), clear).items()
         if isinstance(error, OrchestrateError)
     ]

@@ -1,13 +1,13 @@
 """Decides what an unattended look should do. It restarts only a server of no use, and never on a guess. No I/O."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from orchestrator.nodes.facts import Facts
 from orchestrator.readiness import Pulse
 from orchestrator.records.state import Deployment, Stall
-from orchestrator.rollout.status import RankStatus, Seen
+from orchestrator.rollout.status import RankStatus, Seen, instances_in
 from orchestrator.text import duration
 
 MOST_ATTEMPTS = 3
@@ -23,6 +23,7 @@ class Look:
     now: float
     uptime: float
     """A clock that setting the date does not move."""
+    name: str = ""
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,8 @@ class Decision:
     reason: str = ""
     changes: dict[str, object] = field(default_factory=dict)
     """To the deployment's state."""
+    hung: bool = False
+    """The ranks are all alive, and must be restarted all the same."""
 
 
 def decide(deployment: Deployment, look: Look, hang_after: float, every: float) -> Decision:
@@ -50,11 +53,15 @@ def decide(deployment: Deployment, look: Look, hang_after: float, every: float) 
         reason = f"{first.name} " + ("is gone" if first.exit_code is None else f"exited with status {first.exit_code}")
         return _relaunch(deployment, deployment.attempts, "repair", reason, look.now, every)
     if look.pulse is None:
+        launched_by = {rank.rollout for rank in instances_in(look.seen) if rank.deployment == look.name}
+        if launched_by - {deployment.current}:
+            reason = f"rollout {deployment.current} lost its runner before it had stopped the old ranks"
+            return _relaunch(deployment, deployment.attempts, "repair", reason, look.now, every)
         return Decision("adopt", "the rollout that launched these ranks lost its runner")
     stall = _stall(deployment.stall, look.pulse, look.uptime, next(iter(facts.values())).boot_id)
     if stall and look.uptime - stall.since >= hang_after:
         reason = f"generation failed for {duration(look.uptime - stall.since)} with no sign of work"
-        return _relaunch(deployment, deployment.attempts, "repair", reason, look.now, every)
+        return replace(_relaunch(deployment, deployment.attempts, "repair", reason, look.now, every), hung=True)
     proven = look.pulse.generated and look.now - deployment.last_attempt > _PROVEN_SECONDS
     return Decision(changes={"stall": stall, "waiting": "", "attempts": 0 if proven else deployment.attempts})
 

@@ -19,6 +19,14 @@ WantedBy=multi-user.target
 """
 
 
+def fresh(lab):
+    """For tests that are not about first use: the install on the head stays, and `up chat` is ready to type."""
+    lab.reset(keep_install=True)
+    lab.inventory()
+    lab.recipe("chat")
+    return lab
+
+
 def run_json(lab, *words, expect=0, **options):
     done = lab.orchestrate(*words, "--json", **options)
     assert done.returncode == expect, done.stderr + done.stdout[:2500]

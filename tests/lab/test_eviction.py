@@ -6,7 +6,18 @@ import pty
 
 import pytest
 
-from tests.lab.driving import alive, answers, background, codes, containers, install_glm, llama_server, run_json, up
+from tests.lab.driving import (
+    alive,
+    answers,
+    background,
+    codes,
+    containers,
+    fresh,
+    install_glm,
+    llama_server,
+    run_json,
+    up,
+)
 from tests.lab.rig import GIB, recipes, wait_for
 
 TOY = f"--volume {recipes.MODEL}:/m:ro"
@@ -14,10 +25,7 @@ TOY = f"--volume {recipes.MODEL}:/m:ro"
 
 @pytest.fixture
 def lab(lab):
-    lab.reset()
-    lab.inventory()
-    lab.recipe("chat")
-    return lab
+    return fresh(lab)
 
 
 def stopped(report):

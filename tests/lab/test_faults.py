@@ -13,6 +13,7 @@ from tests.lab.driving import (
     background,
     codes,
     containers,
+    fresh,
     install_glm,
     next_report,
     reports,
@@ -36,10 +37,7 @@ http.server.HTTPServer(("127.0.0.1", 9000), Hook).serve_forever()
 
 @pytest.fixture
 def lab(lab):
-    lab.reset()
-    lab.inventory()
-    lab.recipe("chat")
-    return lab
+    return fresh(lab)
 
 
 def autostart(lab, **options):
@@ -183,7 +181,7 @@ def phase_of(lab, number):
 
 
 @contextmanager
-def held_in(lab, phase):
+def held_in(lab, phase, upgrade="chat"):
     """Starts an upgrade, and gives its client once the rollout is held in the phase by a slow Docker on the worker."""
     up(lab)
     slow_command = {"prepare": "ps", "evict": "stop", "launch": "run\\ --detach"}.get(phase, "nothing")
@@ -191,9 +189,9 @@ def held_in(lab, phase):
     lab.worker.write("/usr/local/bin/docker", wrapper + 'exec /usr/bin/docker "$@"\n', mode=0o755)
     lab.worker.run("touch /tmp/hold")
     questions = [{"ask": "What is the capital of Italy?", "expect": "Rome"}] * (20 if phase == "probe" else 0)
-    lab.recipe("chat", env={"FAST_LOAD_SECONDS": "3" if phase == "watch" else "0"}, ready={"questions": questions})
+    lab.recipe(upgrade, env={"FAST_LOAD_SECONDS": "3" if phase == "watch" else "0"}, ready={"questions": questions})
     try:
-        with lab.orchestrate_popen("up", "chat") as client:
+        with lab.orchestrate_popen("up", upgrade) as client:
             wait_for(lambda: phase_of(lab, 2) == phase, phase, interval=0.01)
             wait_for(lambda: slow_command == "nothing" or lab.worker.path("/tmp/held").exists(), "the slow command")
             yield client
@@ -226,13 +224,20 @@ def test_runner_killed(lab, phase):
     assert answers(lab)
 
 
-def test_runner_killed_with_nobody_there(lab):
+@pytest.mark.parametrize(("phase", "upgrade"), [("watch", "chat"), ("evict", "chat"), ("evict", "next")])
+def test_runner_killed_with_nobody_there(lab, phase, upgrade):
     """9. The runner is killed, and nobody types again"""
-    with held_in(lab, "watch"):
+    with held_in(lab, phase, upgrade):
         lab.head.run(f"kill -KILL {json.loads(lab.head.path(f'{STATE}/lock').read_text())['pid']}")
     autostart(lab)
     report = next_report(lab, 2)
-    assert (report["verdict"], report["restarted"]) == ("ready", False)
+    assert (report["verdict"], report["deployment"], report["restarted"]) == ("ready", "chat", phase == "evict")
+    assert [change["key"] for change in run_json(lab, "diff", "1", "3")["settings"]] == ["env.FAST_LOAD_SECONDS"] * (
+        phase == "watch"
+    )
+    let_it_look(lab, 2)
+    assert reports(lab)[-1]["number"] == 3
+    assert [one["name"] for one in run_json(lab, "status")["deployments"]] == ["chat"]
 
 
 def test_two_at_once(lab):

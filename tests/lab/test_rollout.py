@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.lab.driving import STATE, answers, codes, containers, run_json, up
+from tests.lab.driving import STATE, answers, codes, containers, fresh, run_json, up
 from tests.lab.rig import engines, recipes, wait_for
 
 slow = pytest.mark.slow
@@ -14,10 +14,7 @@ TEMPLATE = (engines.TOY / "chat_template.jinja").read_text()
 
 @pytest.fixture
 def lab(lab):
-    lab.reset()
-    lab.inventory()
-    lab.recipe("chat")
-    return lab
+    return fresh(lab)
 
 
 def write(lab, path, text):

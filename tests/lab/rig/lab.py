@@ -149,11 +149,11 @@ class Lab:
     def __exit__(self, *_):
         self.stop()
 
-    def reset(self):
+    def reset(self, keep_install=False):
         """Return to the state of a fresh lab; docs/lab.md lists what is not undone."""
         record = _record(self.name)
         self.controller.reset()
-        self.each(lambda node: node.reset(Path(record["base"]), Path(record["images"])))
+        self.each(lambda node: node.reset(Path(record["base"]), Path(record["images"]), keep_install))
         self.sync_rdma()
 
     # Names and links

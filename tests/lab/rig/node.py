@@ -208,7 +208,7 @@ class Node(Shell):
         self.set_gpus()
         self.set_sm_clock()
 
-    def reset(self, base, images):
+    def reset(self, base, images, keep_install):
         self.boot()
         network.restore(self)
         cgroups.kill(self._session())
@@ -217,7 +217,8 @@ class Node(Shell):
             for parent, folders, files in os.walk(self._root / folder):
                 inside = [Path(parent, name).relative_to(self._root) for name in folders + files]
                 added += [f"/{path}" for path in inside if not os.path.lexists(base / path)]
-        present = self.run(["bash", "-c", (FILES / "reset.sh").read_text(), "reset", *added], "root").stdout
+        command = ["bash", "-c", (FILES / "reset.sh").read_text(), "reset", *added]
+        present = self.run(command, "root", env={"KEEP_INSTALL": "1" * keep_install}).stdout
         self._restore_images(dict(line.split() for line in present.splitlines()), images)
         self._restore_files()
 

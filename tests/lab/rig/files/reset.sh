@@ -24,5 +24,11 @@ systemctl reset-failed
 systemctl start ssh docker
 docker ps --all --quiet | xargs -r docker rm --force --volumes >/dev/null
 findmnt --raw --noheadings --output TARGET | grep -E '^/(home|srv|mnt|tmp)/' | sort -r | xargs -r umount --lazy
-rm -rf /home/ops/{.ssh,.config,.cache,.local/state} /home/ops/* /srv/* /tmp/* /dev/shm/*
+state=/home/ops/.local/state
+if [[ $KEEP_INSTALL && -d $state/orchestrate ]]; then
+    find $state/orchestrate -mindepth 1 -maxdepth 1 ! -name versions -exec rm -rf {} +
+else
+    rm -rf $state
+fi
+rm -rf /home/ops/{.ssh,.config,.cache} /home/ops/* /srv/* /tmp/* /dev/shm/*
 docker images --no-trunc --format '{{.Repository}}:{{.Tag}} {{.ID}}'
