@@ -1,8 +1,17 @@
 """Whether a server that is up also works, and if not, the one true reason."""
 
 from orchestrator.readiness.expectations import Expectations, expectations_for
-from orchestrator.readiness.pulse import Pulse, is_answering, take_pulse
+from orchestrator.readiness.pulse import Pulse, activity_if_unwell, is_answering, take_pulse
 from orchestrator.readiness.run import run_probes
 from orchestrator.readiness.verdict import of_no_use
 
-__all__ = ["Expectations", "Pulse", "expectations_for", "is_answering", "of_no_use", "run_probes", "take_pulse"]
+__all__ = [
+    "Expectations",
+    "Pulse",
+    "activity_if_unwell",
+    "expectations_for",
+    "is_answering",
+    "of_no_use",
+    "run_probes",
+    "take_pulse",
+]

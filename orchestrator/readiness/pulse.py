@@ -60,6 +60,14 @@ def take_pulse(url: str, model: str, api_key: str | None, timeout: float) -> Pul
     )
 
 
+def activity_if_unwell(url: str, api_key: str | None) -> str | None:
+    """For an SGLang server behind a router: empty if it passes its own health check, else as `Pulse.activity`."""
+    client = Client(url, api_key)
+    if client.fetch("/health", timeout=GLANCE).status == 200:
+        return ""
+    return Server(client, GLANCE, engine="sglang").activity()
+
+
 def may_serve_another_task(chat: Reply) -> bool:
     """Whether a chat request failed as it does on an embedding or reranking server."""
     return chat.status in (400, 404, 405, 501) or (chat.status == 500 and "logits" in chat.error)

@@ -19,12 +19,13 @@ from orchestrator.records.store import Job, Record, create_record, prune
 from orchestrator.rollout import triage
 from orchestrator.rollout.aftercare import notify
 from orchestrator.rollout.layout import served_name
+from orchestrator.rollout.planner import LOOPBACK
 from orchestrator.rollout.run import Control
 from orchestrator.rollout.runner import carry_out, listen_for_signals, replay
-from orchestrator.rollout.status import look_at, rank_statuses
+from orchestrator.rollout.status import Seen, instances_in, look_at, rank_statuses
 from orchestrator.rollout.teardown import tear_down
 from orchestrator.rollout.verify import server_url
-from orchestrator.text import printable
+from orchestrator.text import authority, printable
 
 _PULSE_SECONDS = 30
 
@@ -43,6 +44,8 @@ def look_after(name: str) -> None:
             with server_url(spec, cluster) as url:
                 key, patience = secrets.get(spec.inventory.api_key or ""), min(_PULSE_SECONDS, spec.recipe.hang_after)
                 pulse = readiness.take_pulse(url, served_name(spec), key, patience)
+            if spec.recipe.prefill and not pulse.generated:
+                pulse = pulse.model_copy(update={"activity": _activity_behind_router(spec, cluster, seen, key)})
         look = triage.Look(ranks, seen, pulse, time.time(), time.monotonic(), name)
         decision = triage.decide(deployment, look, spec.recipe.hang_after, every)
         if not decision.action and deployment == deployment.model_copy(update=decision.changes):
@@ -71,6 +74,17 @@ def look_after(name: str) -> None:
                 print(printable(f"{name}: {decision.action}: {decision.reason}"), flush=True)
             if control.requested:
                 raise SystemExit
+
+
+def _activity_behind_router(spec: Spec, cluster: Cluster, seen: Seen, key: str | None) -> str | None:
+    """The router has no counters. A healthy server's are left out: every health check and failed request moves them."""
+    hosts = {node.name: node.interconnect for node in spec.nodes if len(spec.nodes) > 1}
+    found = []
+    for server in sorted(instances_in(seen), key=lambda instance: instance.rank):
+        if server.deployment == spec.name and server.rank != "router":
+            with cluster[server.node].reach(hosts.get(server.node) or LOOPBACK, server.ports[0]) as address:
+                found.append(readiness.activity_if_unwell(f"http://{authority(*address)}", key))
+    return None if None in found else "".join(filter(None, found)) or None
 
 
 def _sign(lock: Lock, name: str, number: int | None) -> None:
