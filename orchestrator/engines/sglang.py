@@ -47,5 +47,5 @@ ENGINE = Engine(
     memory_flag="mem-fraction-static",
     # Without metrics a hang cannot be told from a long prefill.
     defaults={"enable-metrics": True},
-    key_files=lambda key: {_KEY_FILE: f"api-key: {json.dumps(key)}\n"},
+    key_files=lambda key: {_KEY_FILE: f"api-key: {json.dumps(key, ensure_ascii=False)}\n"},
 )

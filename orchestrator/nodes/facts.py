@@ -100,6 +100,8 @@ class Unit:
     transient: bool = False
     settled: bool = True
     """False while it starts, or waits to start again."""
+    folder: str = ""
+    """Its working directory, where it sets one."""
 
 
 @dataclass(frozen=True)
@@ -136,6 +138,8 @@ class Facts:
     """The Hugging Face cache."""
     boot_id: str = ""
     booting: bool = False
+    uptime: int = 0
+    """In seconds."""
     memory: dict[str, int] = field(default_factory=dict)
     """`/proc/meminfo`, in bytes."""
     gpus: tuple[Gpu, ...] | None = ()

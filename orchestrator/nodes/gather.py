@@ -34,7 +34,7 @@ def read_facts(node: str, raw: Mapping[str, Any]) -> Facts:
             if not done["status"]:
                 return parse(done["output"])
             unreadable[name] = (done["errors"] or done["output"]).strip()[:500]
-        except (ValueError, KeyError, TypeError) as error:
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
             unreadable[name] = f"unexpected output ({error})"
         return None
 
@@ -43,11 +43,13 @@ def read_facts(node: str, raw: Mapping[str, Any]) -> Facts:
     units = parsed("units", partial(parsers.parse_units, of_user=False))
     user_units = parsed("user_units", partial(parsers.parse_units, of_user=True)) or ()
     starting = raw.get("system", {}).get("output", "").strip() in ("initializing", "starting")
+    uptime = parsers.number(raw["uptime"] or "") or 0
     return Facts(
         node=node,
         **{name: raw[name] for name in ("hostname", "arch", "kernel", "user", "uid", "home", "state", "hub")},
         boot_id=(raw["boot_id"] or "").strip(),
-        booting=starting and (parsers.number(raw["uptime"] or "") or 0) < _LONGEST_BOOT_SECONDS,
+        booting=starting and uptime < _LONGEST_BOOT_SECONDS,
+        uptime=uptime,
         memory=parsers.parse_meminfo(raw["meminfo"] or ""),
         gpus=parsed("gpus", parsers.parse_gpus),
         holders=parsed("holders", parsers.parse_holders),

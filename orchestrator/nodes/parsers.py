@@ -119,7 +119,9 @@ def parse_containers(text: str) -> tuple[Container, ...]:
 
 def _container(raw: Mapping[str, Any]) -> Container:
     config, host, state = raw["Config"], raw["HostConfig"], raw["State"]
-    bindings = [binding for port in (host.get("PortBindings") or {}).values() for binding in port or ()]
+    host_network = host.get("NetworkMode") == "host"
+    # On the host's network Docker keeps the bindings, but ignores them.
+    bindings = [b for port in (host.get("PortBindings") or {}).values() for b in port or () if not host_network]
     return Container(
         id=raw["Id"],
         name=raw["Name"].lstrip("/"),
@@ -132,7 +134,7 @@ def _container(raw: Mapping[str, Any]) -> Container:
         removed_on_stop=bool(host.get("AutoRemove")),
         restart_policy=(host.get("RestartPolicy") or {}).get("Name") or "no",
         gpus=_container_gpus(host, dict(entry.split("=", 1) for entry in config.get("Env") or ())),
-        host_network=host.get("NetworkMode") == "host",
+        host_network=host_network,
         published_ports=tuple(filter(None, (number(binding.get("HostPort", "")) for binding in bindings))),
     )
 
@@ -151,12 +153,13 @@ def _container_gpus(host: Mapping[str, Any], environment: Mapping[str, str]) -> 
 
 
 def parse_units(text: str, *, of_user: bool) -> tuple[Unit, ...]:
-    """Reads `systemctl show`. A unit that is waiting to restart counts as running."""
+    """Reads `systemctl show`. A unit that may be on its way to a restart counts as running."""
     units = []
     for block in text.split("\n\n"):
         unit = dict(line.partition("=")[::2] for line in block.splitlines())
-        if unit.get("Id") and unit.get("ActiveState") in ("active", "activating", "reloading"):
-            words = " ; ".join(re.findall(r"argv\[\]=(.*?) ; ignore_errors=", block)).split()
+        if unit.get("Id") and unit.get("ActiveState") in ("active", "reloading", "activating", "deactivating"):
+            words = " ; ".join(re.findall(r"argv\[\]=(.*?) ; ignore_errors=", block, re.DOTALL)).split()
             cgroup, transient = unit.get("ControlGroup", ""), unit.get("Transient") == "yes"
-            units.append(Unit(unit["Id"], cgroup, tuple(words), of_user, transient, unit["ActiveState"] == "active"))
+            settled, folder = unit["ActiveState"] == "active", unit.get("WorkingDirectory", "").lstrip("!-")
+            units.append(Unit(unit["Id"], cgroup, tuple(words), of_user, transient, settled, folder))
     return tuple(units)

@@ -22,7 +22,7 @@ class Mount(NamedTuple):
     def option(self) -> str:
         """Docker reads it as CSV, which unlike `--volume` can carry any path."""
         fields = ["type=bind", f"source={self.source}", f"target={self.target}", *(["readonly"] * self.read_only)]
-        return ",".join('"' + field.replace('"', '""') + '"' if set(field) & set(',"\n') else field for field in fields)
+        return ",".join('"' + text.replace('"', '""') + '"' if set(text) & set(',"\r\n') else text for text in fields)
 
 
 def docker_options(

@@ -1,5 +1,6 @@
 """The few things that need root: whether sudo allows them, and the rule that would."""
 
+import glob
 import re
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
@@ -26,12 +27,15 @@ def allowed(facts: Facts, argv: Sequence[str]) -> bool:
     if facts.uid == 0:
         return True
     verdict = False
+    # Defaults for one command or one target user stand in a later section, and do not count.
+    defaults = re.match(r"Matching Defaults.*\n((?:[ \t].*\n)*)", facts.sudo_rules)
     for users, commands in re.findall(r"^\s+\(([^)]*)\) (.*)$", facts.sudo_rules, re.MULTILINE):
-        if not {"ALL", "root"} & set(re.split(r"[\s,]+", users.partition(":")[0])):
+        targets = set(re.split(r"[\s,]+", users.partition(":")[0]))
+        if "!root" in targets or not {"ALL", "root", "#0"} & targets:
             continue
-        passwordless = "!authenticate" in facts.sudo_rules
+        passwordless = bool(defaults and "!authenticate" in defaults[1])
         for entry in re.split(r"(?<!\\), ", commands):
-            while tag := re.match(r"([A-Z_]+): ", entry):
+            while tag := re.match(r"([A-Z_]+)(?::|=\S*) ", entry):
                 passwordless = {"NOPASSWD": True, "PASSWD": False}.get(tag[1], passwordless)
                 entry = entry[tag.end() :]
             # As in sudo itself, the last entry that matches decides.
@@ -44,13 +48,19 @@ def _matches(entry: str, argv: Sequence[str]) -> bool:
     program, _, arguments = re.sub(r"\\(.)", r"\1", entry.strip()).partition(" ")
     if program == "ALL":
         return True
-    same_program = fnmatchcase(argv[0], f"/usr{program}" if program.startswith("/bin/") else program)
-    return same_program and (not arguments or fnmatchcase(" ".join(argv[1:]), arguments))
+    program = re.sub("/$", "/*", re.sub("^/bin/", "/usr/bin/", program))
+    pattern = re.sub(r"\\(.)", lambda escaped: glob.escape(escaped[1]), arguments) or "*"
+    return fnmatchcase(argv[0], program) and fnmatchcase(" ".join(argv[1:]), pattern)
+
+
+def _literal(word: str) -> str:
+    # A backslash, as in an escaped unit name, is taken once by the file's syntax and once more by the matching.
+    return re.sub(r"([\\,:=#*?\[\] ])", r"\\\1", word.replace("\\", "\\\\"))
 
 
 def rule(user: str, commands: Iterable[Sequence[str]]) -> str:
     """A sudoers line that allows exactly these commands."""
-    listed = ", ".join(" ".join(re.sub(r"([\\,:=#*?\[\] ])", r"\\\1", word) for word in argv) for argv in commands)
+    listed = ", ".join(" ".join(map(_literal, argv)) for argv in commands)
     name = user if re.fullmatch(r"[a-z_][a-z0-9_.-]*", user) else f'"{user}"'
     return f"{name} ALL=(root) NOPASSWD: {listed}"
 

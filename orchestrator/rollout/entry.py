@@ -25,7 +25,11 @@ def prepare_script(spec: Spec, venv: str | None, secrets: Mapping[str, str], own
     if recipe.engine == "llamacpp":
         # Its official images keep the server here, off the PATH.
         lines.append('export PATH="$PATH:/app"')
-    lines += [f'export {name}="$(<"$orchestrate_folder/secrets/{secret}")"' for name, secret in secrets.items()]
+    for name, secret in secrets.items():
+        # Going on with an empty value would leave the server open to anyone.
+        file = f'"$orchestrate_folder/secrets/{secret}"'
+        complaint = f"orchestrate: the secret {secret} is unreadable; set container.user to root or to your own uid"
+        lines += [f"[[ -r {file} ]] || {{ echo '{complaint}'; exit 1; }}", f'export {name}="$(<{file})"']
     if spec.mods:
         lines.append(f"orchestrate_mods={'/workspace/mods' if recipe.container else '$PWD/mods'}")
         lines.append('mkdir -p "$orchestrate_mods" 2>/dev/null || orchestrate_mods=$(mktemp -d)')

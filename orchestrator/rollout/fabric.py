@@ -1,5 +1,6 @@
 """From a node's `interconnect` address to its interface and RDMA devices. Nodes may be cabled on different ports."""
 
+import ipaddress
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -19,9 +20,23 @@ def links(nodes: Sequence[Node], facts: Mapping[str, Facts]) -> dict[str, Link]:
     found = {node.name: _link(node.interconnect or "", facts[node.name], len(nodes)) for node in nodes}
     # NCCL pairs devices by position, so a twin that only one node can use is of no use.
     usable = min(len(link.rdma_devices) for link in found.values())
+    shared = [
+        set.intersection(*(_subnets(facts[name], link.rdma_devices[position]) for name, link in found.items()))
+        for position in range(usable)
+    ]
+    # Nor is one in a subnet of its own, unless the first devices are too, as in a mesh or a routed fabric.
+    routed = any(link.mesh for link in found.values()) or not any(shared[:1])
+    positions = [position for position in range(usable) if routed or shared[position]]
     return {
-        name: Link(link.interface, link.rdma_devices[:usable], link.mesh and usable > 0) for name, link in found.items()
+        name: Link(link.interface, tuple(link.rdma_devices[at] for at in positions), link.mesh and usable > 0)
+        for name, link in found.items()
     }
+
+
+def _subnets(facts: Facts, device: str) -> set[ipaddress.IPv4Network]:
+    netdev = next(found.netdev for found in facts.rdma if found.name == device)
+    addresses = (address for found in facts.interfaces or () if found.name == netdev for address in found.addresses)
+    return {ipaddress.IPv4Interface(address).network for address in addresses if ":" not in address}
 
 
 def _link(address: str, facts: Facts, node_count: int) -> Link:

@@ -197,8 +197,10 @@ class _Builder:
             # Ray's socket paths must be short, which rules out the rank's folder.
             unique = f"{self.facts[self.spec.nodes[0].name].state}/{self.spec.name}/{self.number}"
             own["RAY_TMPDIR"] = f"/tmp/orchestrate-{hashlib.sha256(unique.encode()).hexdigest()[:8]}"
-        if not recipe.container and self._gpu_choice(slot) != "all":
-            own["CUDA_VISIBLE_DEVICES"] = self._gpu_choice(slot)
+        # A privileged container sees every GPU, whatever `--gpus` says.
+        if (not recipe.container or recipe.container.privileged) and self._gpu_choice(slot) not in ("all", ""):
+            # Only in this order do CUDA's indices agree with nvidia-smi's.
+            own |= {"CUDA_VISIBLE_DEVICES": self._gpu_choice(slot), "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
         return own
 
     def _secret_variables(self, seat: Seat) -> dict[str, str]:

@@ -2,17 +2,20 @@
 
 import re
 import shlex
+from collections.abc import Iterator, Sequence
 
 from orchestrator.nodes import runtimes, sudo
-from orchestrator.nodes.facts import Facts, Instance
+from orchestrator.nodes.facts import Facts, Instance, Process
+from orchestrator.rollout.commands import program, server_kind
+from orchestrator.rollout.owners import ProcessTable
 from orchestrator.rollout.plan import Stop
 from orchestrator.rollout.survey import Stale
-from orchestrator.rollout.workloads import ProcessTable, Workload
+from orchestrator.rollout.workloads import Workload
 from orchestrator.text import REDACTED
 
 Steps = list[list[object]]
 _GRACE_SECONDS = 10
-_SECRET_FLAG = re.compile(r"(--[\w-]*(?:key|token|password)s?)(?:=| +)(?:'[^']*'|\S+)")
+_SECRET_FLAG = re.compile(r"-hft|--[\w-]*(keys?|token|password|secret)", re.IGNORECASE)
 
 
 def describe_ours(instance: Instance, by: str) -> Stop:
@@ -29,17 +32,37 @@ def describe(facts: Facts, stale: Stale) -> Stop:
         start = [*(["systemctl", "--user"] if unit.of_user else ["sudo", "systemctl"]), "start", unit.name]
         name = f"{unit.name} (container {container.name})" if container else unit.name
         return Stop(kind="unit", name=name, restart="" if unit.transient else shlex.join(start), **common)
+    table = ProcessTable(facts)
     if container:
-        restart = "" if container.removed_on_stop else shlex.join(["docker", "start", container.name])
-        return Stop(kind="container", name=container.name, restart=restart, **common)
-    argv = workload.processes[0].argv
-    # A retitled worker's words are no command, and a real command line may hold somebody's key.
-    restart = "" if "::" in argv[0] else _SECRET_FLAG.sub(_hide, shlex.join(argv))
+        # What was put into it with `docker exec` does not start with it.
+        own = {process.pid for process in table.tree(container.pid)}
+        servers = [p for p in workload.processes if p.pid not in own and server_kind(p.argv)]
+        start = " && ".join([shlex.join(["docker", "start", container.name]), *_start_commands(table, servers)])
+        return Stop(kind="container", name=container.name, restart="" if container.removed_on_stop else start, **common)
+    restart = " && ".join(_start_commands(table, workload.processes))
     return Stop(kind="process", name=workload.name, restart=restart, **common)
 
 
-def _hide(match: re.Match[str]) -> str:
-    return match[0] if match[1].endswith("tokens") else f"{match[1]} {REDACTED}"
+def _start_commands(table: ProcessTable, processes: Sequence[Process]) -> Iterator[str]:
+    pids = {process.pid for process in processes}
+    for process in processes:
+        # A retitled worker's words are no command, and nobody starts one of Ray's daemons by hand.
+        daemon = server_kind(process.argv) == "Ray" and program(process.argv) != "ray"
+        worker = "::" in "".join(process.argv[:1])
+        if not (daemon or worker or any(ancestor.pid in pids for ancestor in table.ancestors(process))):
+            container = table.container_of(process)
+            inside = ["docker", "exec", "-d", container.name] if container else []
+            yield shlex.join([*inside, *_without_secrets(process.argv)])
+
+
+def _without_secrets(argv: Sequence[str]) -> Iterator[str]:
+    hiding = False
+    for word in argv:
+        flag, equals, _ = word.partition("=")
+        secret = bool(_SECRET_FLAG.fullmatch(flag))
+        # A flag may take several keys.
+        hiding = secret or (hiding and not word.startswith("-"))
+        yield f"{flag}={REDACTED}" if secret and equals else REDACTED if hiding and not secret else word
 
 
 def _in_container(facts: Facts, workload: Workload) -> str | None:

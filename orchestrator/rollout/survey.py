@@ -1,5 +1,8 @@
 """Decides what on a node is stale, what stays, and what forbids the rollout. No I/O."""
 
+import glob
+import json
+import posixpath
 import re
 from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass, field
@@ -8,10 +11,15 @@ from fnmatch import fnmatchcase
 from orchestrator.config.inventory import Inventory, Keep
 from orchestrator.findings import Finding
 from orchestrator.nodes.facts import Facts, GpuHolder, Instance, Listener, Process
-from orchestrator.rollout.workloads import ProcessTable, Workload, model_servers, program
+from orchestrator.rollout.commands import is_incidental, is_nameless, program
+from orchestrator.rollout.owners import ProcessTable
+from orchestrator.rollout.workloads import Workload, model_servers
 from orchestrator.text import GIB, gib
 
 _SMALL_HOLDER = GIB
+_DEFAULT_PORTS = {"vLLM": 8000, "SGLang": 30000, "llama.cpp": 8080, "TensorRT-LLM": 8000}
+_LONGEST_START_SECONDS = 600
+_TICKS_A_SECOND = 100
 _DESKTOP = re.compile(r"Xorg|Xwayland|gnome-(shell|remote|control|session)|mutter|kwin|plasmashell|sunshine|nxnode")
 
 
@@ -62,7 +70,7 @@ def survey(facts: Facts, needs: Needs, inventory: Inventory, superseded: Sequenc
         workload = candidate.workload
         names = {owner.name for owner in (workload.container, workload.unit) if owner}
         protected = workload.pids & (our_pids | kept_pids) or names & (our_containers | kept_names)
-        covered = names <= taken and workload.pids <= result.leaving_pids
+        covered = names <= taken and (bool(names) or workload.pids <= result.leaving_pids)
         if not protected and not covered:
             result.stale.append(candidate)
             result.leaving_pids |= workload.pids
@@ -75,15 +83,17 @@ def survey(facts: Facts, needs: Needs, inventory: Inventory, superseded: Sequenc
             continue
         result.staying_memory[gpu] = result.staying_memory.get(gpu, 0) + (holder.memory or 0)
         small = holder.memory is not None and holder.memory < _SMALL_HOLDER
-        if not (small or needs.alongside or holder.pid in our_pids | kept_pids or _DESKTOP.search(holder.name)):
+        desktop = _DESKTOP.match(posixpath.basename(holder.name))
+        if not (small or desktop or needs.alongside or holder.pid in our_pids | kept_pids):
             result.findings.append(_gpu_in_use(table, holder))
 
     freed = {port for instance in superseded if instance.running for port in instance.ports}
     for listener in facts.listeners:
         owners = _listening(table, listener)
-        if listener.port in freed or any(_holds(table, stale.workload, listener) for stale in result.stale):
+        leaving = [owner.pid in result.leaving_pids for owner in owners]
+        if (listener.port in freed and (any(leaving) or not owners)) or (owners and all(leaving)):
             continue
-        if owners and {owner.pid for owner in owners} <= result.leaving_pids:
+        if any(_holds(table, stale.workload, listener) for stale in result.stale):
             continue
         if listener.port in needs.ports and listener.port not in result.staying_ports:
             result.findings.append(_port_in_use(table, listener, owners))
@@ -105,12 +115,16 @@ def _matches(name: str, patterns: Sequence[str]) -> bool:
 
 def _listed(table: ProcessTable, names: Keep) -> Iterator[Workload]:
     for container in table.containers:
-        unit = table.unit_behind(container)
-        if _matches(container.name, names.containers) or (unit and _matches(unit.name, names.units)):
-            yield Workload("service", tuple(table.in_container(container)), container, unit)
-    for unit in table.facts.units or ():
-        if _matches(unit.name, names.units) and not unit.name.startswith(("user@", "orchestrate-")):
-            yield Workload("service", tuple(table.in_unit(unit)), unit=unit)
+        if _matches(container.name, names.containers):
+            yield Workload("service", tuple(table.in_container(container)), container, table.unit_behind(container))
+    for unit in table.units:
+        if _matches(unit.name, names.units) and not unit.name.startswith("orchestrate-"):
+            containers = table.containers_of(unit)
+            inside = tuple(process for container in containers for process in table.in_container(container))
+            only = containers[0] if len(containers) == 1 else None
+            yield Workload("service", (*table.in_unit(unit), *inside), only, unit)
+            for container in containers if not only else ():
+                yield Workload("service", tuple(table.in_container(container)), container)
     for process in table.facts.processes:
         if _matches(program(process.argv), names.processes):
             yield Workload("process", tuple(table.tree(process.pid)))
@@ -124,10 +138,23 @@ def _in_the_way(table: ProcessTable, server: Workload, needs: Needs) -> str | No
     if ports := sorted(_named_ports(server) & wanted):
         return f"about to take port {ports[0]}"
     uuids = {gpu.uuid: gpu.index for gpu in table.facts.gpus or ()}
-    held = {uuids.get(holder.gpu_uuid, 0) for holder in table.facts.holders or () if holder.pid in server.pids}
-    if held:
-        return "on the GPU" if held & needs.gpus else None
+    if holders := [holder for holder in table.facts.holders or () if holder.pid in server.pids]:
+        # A server often leaves a bare context on a GPU that it does not use.
+        used = [holder for holder in holders if (holder.memory or 0) >= _SMALL_HOLDER] or holders
+        return "on the GPU" if {uuids.get(holder.gpu_uuid, 0) for holder in used} & needs.gpus else None
+    if _serves_without_a_gpu(table, server):
+        return None
     return "that can take the GPU" if _reachable_gpus(table, server) & needs.gpus else None
+
+
+def _serves_without_a_gpu(table: ProcessTable, server: Workload) -> bool:
+    """One that has long been answering and has taken no GPU, such as a CPU build, is not about to."""
+    facts, ports = table.facts, _likely_ports(server)
+    newest = max((p.started for p in server.processes if not is_incidental(p.argv)), default=None)
+    if facts.holders is None or server.kind == "Ray" or newest is None:
+        return False
+    listening = any(listener.port in ports and _holds(table, server, listener) for listener in facts.listeners)
+    return listening and facts.uptime - newest / _TICKS_A_SECOND > _LONGEST_START_SECONDS
 
 
 def _commands(server: Workload) -> str:
@@ -140,6 +167,10 @@ def _named_ports(server: Workload) -> set[int]:
     if server.container and not server.container.host_network:
         return set(server.container.published_ports)
     return {int(port) for port in re.findall(r"--port[= ]([0-9]{1,5})\b", _commands(server))}
+
+
+def _likely_ports(server: Workload) -> set[int]:
+    return _named_ports(server) or {port for kind, port in _DEFAULT_PORTS.items() if kind == server.kind}
 
 
 def _reachable_gpus(table: ProcessTable, server: Workload) -> Set[int]:
@@ -173,17 +204,29 @@ def _holds(table: ProcessTable, workload: Workload, listener: Listener) -> bool:
     owners = {owner.pid for owner in _listening(table, listener)}
     if listener.pids or (owners and owners <= workload.pids):
         return bool(owners & workload.pids)
-    return listener.port in _named_ports(workload) and (not owners or bool(owners & workload.pids))
+    if owners & workload.pids:
+        return listener.port in _likely_ports(workload)
+    return not owners and listener.port in _named_ports(workload)
 
 
 def _describe(table: ProcessTable, process: Process) -> tuple[str, str]:
     """What to call a process, and the inventory's words for it."""
-    name = f"{program(process.argv)} (pid {process.pid})"
+    job = next((p for p in (process, *table.ancestors(process)) if not is_nameless(p.argv)), process)
+    job = process if is_incidental(job.argv) or job.cgroup != process.cgroup else job
+    name = f"{program(job.argv)} (pid {job.pid})"
     if container := table.container_of(process):
-        return f"{name} in the container {container.name}", f"{{containers: [{container.name}]}}"
+        return f"{name} in the container {container.name}", _entry("containers", container.name)
     if unit := table.unit_of(process):
         name += f" under {unit.name}"
-    return name, f"{{processes: [{program(process.argv)}]}}"
+        # Stopping only the process would have the unit start it again.
+        if all(is_incidental(member.argv) for member in set(table.in_unit(unit)) - set(table.tree(job.pid))):
+            return name, _entry("units", unit.name)
+    return name, _entry("processes", program(job.argv))
+
+
+def _entry(key: str, name: str) -> str:
+    plain = re.fullmatch(r"\w[\w.@-]*", name)
+    return f"{{{key}: [{name if plain else json.dumps(glob.escape(name), ensure_ascii=False)}]}}"
 
 
 def _gpu_in_use(table: ProcessTable, holder: GpuHolder) -> Finding:
@@ -202,7 +245,7 @@ def _gpu_in_use(table: ProcessTable, holder: GpuHolder) -> Finding:
 def _port_in_use(table: ProcessTable, listener: Listener, owners: Sequence[Process]) -> Finding:
     name, fix = "another user's process", "Stop it, or change the recipe's `port`."
     if owners:
-        name, entry = _describe(table, owners[-1])
+        name, entry = _describe(table, next((p for p in reversed(owners) if not is_incidental(p.argv)), owners[-1]))
         fix += f" In the inventory, `evict: {entry}` stops it."
     message = f"Port {listener.port} on {table.facts.node} is held by {name}."
     return Finding(code="port_in_use", severity="error", node=table.facts.node, message=message, fix=fix)

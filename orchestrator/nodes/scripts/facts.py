@@ -8,11 +8,13 @@ import pwd
 import shutil
 import subprocess
 import threading
+import time
 from pathlib import Path
 from typing import Any, Callable
 
 GPU_FIELDS = "index,uuid,name,memory.total,memory.free,clocks.sm"
-UNIT_FIELDS = "Id,ActiveState,SubState,ControlGroup,ExecStart,Transient"
+UNIT_FIELDS = "Id,ActiveState,SubState,ControlGroup,ExecStart,Transient,WorkingDirectory"
+PATIENCE_SECONDS = 35
 
 
 def read(path: Path | str) -> str | None:
@@ -39,9 +41,10 @@ def containers() -> dict[str, Any]:
     if listed["status"] or not listed["output"].strip():
         return {**listed, "output": "[]"}
     inspected = run("docker", "container", "inspect", *listed["output"].split())
-    if not inspected["output"].startswith("["):
-        return inspected
     # One that vanished between the two commands makes the second fail, with the others printed.
+    # After any other failure it prints a list too, which must not pass for the truth.
+    if inspected["status"] and not all("no such" in line.lower() for line in inspected["errors"].splitlines() or [""]):
+        return inspected
     found = json.loads(inspected["output"])
     for container in found:
         config = container["Config"]
@@ -110,16 +113,18 @@ def main(node: str, brief: bool) -> dict[str, Any]:
         slow["user_units"] = lambda: run("systemctl", "--user", *show_units)
         slow["system"] = lambda: run("systemctl", "is-system-running")
         slow["sudo"] = lambda: run("sudo", "-n", "-l")
-    facts: dict[str, Any] = {}
+    facts: dict[str, Any] = {name: {"status": 124, "output": "", "errors": "it did not answer"} for name in slow}
 
     def gather(name: str) -> None:
         facts[name] = slow[name]()
 
-    threads = [threading.Thread(target=gather, args=(name,)) for name in slow]
+    # On a wedged GPU nvidia-smi cannot even be killed, and must not take the other facts with it.
+    threads = [threading.Thread(target=gather, args=(name,), daemon=True) for name in slow]
+    deadline = time.monotonic() + PATIENCE_SECONDS
     for thread in threads:
         thread.start()
     for thread in threads:
-        thread.join()
+        thread.join(max(0, deadline - time.monotonic()))
     return {
         **facts,
         "hostname": os.uname().nodename,

@@ -9,6 +9,7 @@ import contextlib
 import ctypes
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -17,6 +18,7 @@ from pathlib import Path
 
 PR_SET_CHILD_SUBREAPER = 36
 GRACE_SECONDS = 5
+SCRATCH = "/tmp/orchestrate-[0-9a-f]{8}"
 
 
 def stat(pid: int | str) -> list[str]:
@@ -31,13 +33,14 @@ def kill_children() -> None:
                 os.kill(int(folder.name), signal.SIGKILL)
 
 
-def hold(folder: Path, engine: subprocess.Popen[bytes]) -> None:
+def hold(folder: Path, engine: subprocess.Popen[bytes], parent_waits: int) -> None:
     def stop(*_: object) -> None:
         os.kill(engine.pid, signal.SIGTERM)
         signal.alarm(GRACE_SECONDS)
 
     signal.signal(signal.SIGTERM, stop)
     signal.signal(signal.SIGALRM, lambda *_: kill_children())
+    os.close(parent_waits)
     pid, status = 0, 0
     while pid != engine.pid:
         pid, status = os.wait()
@@ -51,8 +54,11 @@ def hold(folder: Path, engine: subprocess.Popen[bytes]) -> None:
 
 
 def main(folder: Path) -> None:
-    environment = {**os.environ, **json.loads((folder / "environment.json").read_text())}
-    scratch = Path(environment["RAY_TMPDIR"]) if "RAY_TMPDIR" in environment else None
+    own = json.loads((folder / "environment.json").read_text())
+    # As bytes, because the node's locale need not be able to spell them.
+    environment = {**os.environb, **{name.encode(): value.encode() for name, value in own.items()}}
+    # It is removed at the end, so a folder that the user chose must never be taken for it.
+    scratch = Path(own["RAY_TMPDIR"]) if re.fullmatch(SCRATCH, own.get("RAY_TMPDIR", "")) else None
     if scratch:
         scratch.mkdir(mode=0o700, exist_ok=True)
         if scratch.lstat().st_uid != os.getuid():
@@ -70,8 +76,7 @@ def main(folder: Path) -> None:
     os.dup2(log.fileno(), 1)
     os.dup2(log.fileno(), 2)
     engine = subprocess.Popen(["bash", str(folder / "entry.sh")], cwd=folder / "work", env=environment)
-    os.close(parent_waits)
-    hold(folder, engine)
+    hold(folder, engine, parent_waits)
     if scratch:
         shutil.rmtree(scratch, ignore_errors=True)
 

@@ -31,7 +31,8 @@ while kill -0 "$engine" 2>/dev/null; do
             # The last step must bear out the average, or a big allocation that has settled would count as a fall.
             rate=$(((fall_began - available) / steps)) last=$((previous - available))
             ((last < rate)) && rate=$last
-            if ((falls >= 3 && rate * horizon_ms > available * step_ms)); then
+            # Jitter has runs of three too, but they do not take a fifth of what was left.
+            if ((falls >= 3 && available * 5 < fall_began * 4 && rate * horizon_ms > available * step_ms)); then
                 fire "falling by $((rate * 1000 / step_ms / 1024)) MiB/s"
             fi
             if [[ -r $pressure ]] && { read -r _ && read -r _ stalls _; } <"$pressure" 2>/dev/null; then
