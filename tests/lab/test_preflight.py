@@ -7,18 +7,16 @@ from contextlib import contextmanager
 
 import pytest
 
+from tests.lab.driving import fresh, run_json
 from tests.lab.rig import GIB, engines
-from tests.lab.test_staging import run
 
 CHAT = json.dumps({"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 2})
 
 
 @pytest.fixture(scope="module")
 def serving(lab):
-    lab.reset()
-    lab.inventory()
-    lab.recipe("chat")
-    run(lab, "up", "chat")
+    fresh(lab)
+    run_json(lab, "up", "chat")
     return lab
 
 
@@ -54,7 +52,7 @@ def errors(result):
 def refused(lab, kind="fast", **keys):
     lab.recipe("next", kind, **keys)
     with answering_throughout(lab):
-        return errors(run(lab, "up", "next", status=2))
+        return errors(run_json(lab, "up", "next", expect=2))
 
 
 def copy_of_the_toy(lab, name, **changes):
@@ -133,7 +131,7 @@ def test_a_mod_that_fails(serving):
 def test_doctor_checks_what_is_there_and_copies_nothing(serving):
     serving.head.run("cp -r /srv/models/toy /srv/models/head-only")
     serving.recipe("next", model="/srv/models/head-only")
-    assert run(serving, "doctor", "next")["verdict"] == "passed"
+    assert run_json(serving, "doctor", "next")["verdict"] == "passed"
     assert not serving.worker.path("/srv/models/head-only").exists()
 
 
@@ -141,7 +139,7 @@ def test_no_engine_is_imported_without_memory_to_spare(serving):
     serving.recipe("next", "vllm", args={"gdn-decode-kernal": "b12x"})
     serving.head.set_meminfo(available=2 * GIB)
     try:
-        findings = run(serving, "doctor", "next")["findings"]
+        findings = run_json(serving, "doctor", "next")["findings"]
     finally:
         serving.head.set_meminfo()
     assert any(f["code"] == "check_unknown" and "2.0 GiB" in f["message"] for f in findings)
@@ -160,7 +158,7 @@ def test_a_good_recipe_draws_no_finding_and_is_tried_once(serving, kind):
 def test_each_part_of_a_disaggregated_recipe_is_asked(serving):
     groups = {"prefill": {"gpus": [0]}, "decode": {"gpus": [0], "args": {"no-such-decode-flag": True}}}
     serving.recipe("next", "sglang", args={"tp-size": 1}, router={"args": {"no-such-router-flag": True}}, **groups)
-    findings = run(serving, "doctor", "next", status=2)["findings"]
+    findings = run_json(serving, "doctor", "next", expect=2)["findings"]
     said = [(finding["code"], finding["message"].split()[-1]) for finding in findings]
     assert said == [("unknown_flag", "--no-such-router-flag"), ("unknown_flag", "--no-such-decode-flag")]
 
@@ -176,15 +174,14 @@ def test_a_flag_that_a_mod_adds_is_accepted(serving):
         "file.write_text(file.read_text().replace(line, line + '; serve_parser.add_argument(\"--brand-new\")'))\nEND\n"
     )
     serving.recipe("next", "vllm", mods=["adds-flag"], args={"brand-new": "yes"})
-    assert run(serving, "doctor", "next")["findings"] == []
+    assert run_json(serving, "doctor", "next")["findings"] == []
 
 
 def test_a_dead_link(lab):
     """The model that serves is on one node, so that it can outlive the link."""
-    lab.reset()
-    lab.inventory()
+    fresh(lab)
     lab.recipe("chat", nodes=1)
-    run(lab, "up", "chat")
+    run_json(lab, "up", "chat")
     lab.worker.run(f"ip route add blackhole {lab.head.interconnect}", "root")
     try:
         assert set(refused(lab)) == {("link_unreachable", "spark-a"), ("link_unreachable", "spark-b")}

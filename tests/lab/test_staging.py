@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.lab import hub
+from tests.lab.driving import fresh, run_json
 from tests.lab.rig import engines, wait_for
 
 LINK = "enp1s0f1np1"
@@ -36,12 +37,6 @@ def image_id(node, name):
     return node.run(["docker", "image", "inspect", "--format", "{{.Id}}", name], check=False).stdout.strip()
 
 
-def run(lab, *words, status=0, **options):
-    done = lab.orchestrate(*words, "--json", **options)
-    assert done.returncode == status, done.stdout[:3000] + done.stderr
-    return json.loads(done.stdout)
-
-
 def codes(result):
     return [finding["code"] for finding in result["findings"]]
 
@@ -63,25 +58,24 @@ def test_init_then_up_with_a_hub_name_and_an_image_that_only_the_head_has(clean_
     args = {"max-model-len": 2048} | dict.fromkeys(("reasoning-parser", "enable-auto-tool-choice", "tool-call-parser"))
     # Its 9 heads do not split in two, so it runs on the worker alone, which starts with neither image nor weights.
     lab.recipe("smol", "vllm", model=engines.SMOLLM, nodes=["spark-b"], container={"image": "home-made"}, args=args)
-    run(lab, "init", "spark-a.local", "spark-b.local")
+    run_json(lab, "init", "spark-a.local", "spark-b.local")
     with serving_hub(lab) as env:
-        report = run(lab, "up", "smol", env=env)
+        report = run_json(lab, "up", "smol", env=env)
     assert (report["verdict"], report["revision"]) == ("ready", hub.commit(engines.smollm()))
     assert image_id(lab.worker, "home-made") == image
     lab.orchestrate("down", check=True)
 
 
-def test_what_only_the_head_has_is_copied_and_then_stays_pinned(clean_lab):
-    lab = clean_lab
-    lab.inventory()
+def test_what_only_the_head_has_is_copied_and_then_stays_pinned(lab):
+    fresh(lab)
     lab.recipe("chat", container={"image": "home-made"})
     lab.worker.run("rm -r /srv/models/toy")
     first, theirs = build_image(lab.head, "home-made", "first"), build_image(lab.worker, "home-made", "theirs")
-    copies = run(lab, "plan", "chat")["copies"]
+    copies = run_json(lab, "plan", "chat")["copies"]
     assert [(copy["what"], copy["node"]) for copy in copies] == [("image", "spark-b"), ("weights", "spark-b")]
 
     before = sent_over_the_link(lab.head)
-    report = run(lab, "up", "chat")
+    report = run_json(lab, "up", "chat")
     assert "images_differ" in codes(report)
     assert [node["image_id"] for node in report["nodes"]] == [first, first]
     assert lab.worker.run(SUMS).stdout == lab.head.run(SUMS).stdout
@@ -89,18 +83,17 @@ def test_what_only_the_head_has_is_copied_and_then_stays_pinned(clean_lab):
     assert image_id(lab.worker, "home-made") == theirs
 
     second = build_image(lab.head, "home-made", "second")
-    report = run(lab, "up", "chat")
+    report = run_json(lab, "up", "chat")
     assert ("image_moved" in codes(report), report["restarted"]) == (True, False)
-    assert set(run(lab, "pull", "chat", "--refresh")["images"].values()) == {second}
-    assert run(lab, "up", "chat")["restarted"]
+    assert set(run_json(lab, "pull", "chat", "--refresh")["images"].values()) == {second}
+    assert run_json(lab, "up", "chat")["restarted"]
     lab.each(lambda node: node.run("docker image prune --force"))
     assert lab.each(lambda node: image_id(node, first)) == [first, first]
 
 
-def test_a_copy_that_is_cut_off_resumes(clean_lab):
-    lab, size = clean_lab, 40_000_000
-    lab.inventory()
-    lab.recipe("chat")
+def test_a_copy_that_is_cut_off_resumes(lab):
+    fresh(lab)
+    size = 40_000_000
     lab.worker.run("rm -r /srv/models/toy")
     lab.head.run(f"head -c {size} /dev/urandom >/srv/models/toy/extra.dat")
     lab.head.run(f"tc qdisc add dev {LINK} root tbf rate 40mbit burst 256kb latency 1s", "root")
@@ -115,55 +108,53 @@ def test_a_copy_that_is_cut_off_resumes(clean_lab):
     lab.head.run(f"tc qdisc del dev {LINK} root", "root")
     held = partial.stat().st_size
     assert held < size
-    assert [copy["node"] for copy in run(lab, "plan", "chat")["copies"]] == ["spark-b"]
+    assert [copy["node"] for copy in run_json(lab, "plan", "chat")["copies"]] == ["spark-b"]
 
     before = sent_over_the_link(lab.head)
-    run(lab, "pull", "chat")
+    run_json(lab, "pull", "chat")
     assert sent_over_the_link(lab.head) - before < size - held / 2
     assert lab.worker.run(SUMS).stdout == lab.head.run(SUMS).stdout
 
 
 @pytest.mark.slow
-def test_an_image_is_pulled_once_and_again_only_on_request(clean_lab):
-    lab, name = clean_lab, "127.0.0.1:5000/engine:latest"
+def test_an_image_is_pulled_once_and_again_only_on_request(lab):
+    fresh(lab)
+    name = "127.0.0.1:5000/engine:latest"
 
     def publish(mark):
         image = build_image(lab.head, "draft", mark)
         lab.head.run("mkdir -p /srv/hub/image && docker save draft | tar -xC /srv/hub/image && docker rmi draft")
         return image
 
-    lab.inventory()
     lab.recipe("chat", container={"image": name})
-    assert codes(run(lab, "pull", "chat", status=2)) == ["image_unavailable"]
+    assert codes(run_json(lab, "pull", "chat", expect=2)) == ["image_unavailable"]
     with serving_hub(lab):
         images = [publish("first")]
-        assert run(lab, "up", "chat")["nodes"][1]["image_id"] == images[0]
+        assert run_json(lab, "up", "chat")["nodes"][1]["image_id"] == images[0]
         for mark in ("second", "third", "fourth"):
             images.append(publish(mark))
-            assert set(run(lab, "pull", "chat")["images"].values()) == {images[-2]}
-            run(lab, "pull", "chat", "--refresh")
-            assert run(lab, "up", "chat")["nodes"][1]["image_id"] == images[-1]
+            assert set(run_json(lab, "pull", "chat")["images"].values()) == {images[-2]}
+            run_json(lab, "pull", "chat", "--refresh")
+            assert run_json(lab, "up", "chat")["nodes"][1]["image_id"] == images[-1]
     assert [bool(image_id(lab.worker, image)) for image in images] == [False, True, True, True]
-    assert codes(run(lab, "pull", "chat", "--refresh")) == ["image_unavailable"]
+    assert codes(run_json(lab, "pull", "chat", "--refresh")) == ["image_unavailable"]
 
 
 @pytest.mark.slow
-def test_a_quantisation_from_the_hub_is_served_on_a_node_that_is_not_the_head(clean_lab):
-    lab = clean_lab
-    lab.inventory()
+def test_a_quantisation_from_the_hub_is_served_on_a_node_that_is_not_the_head(lab):
+    fresh(lab)
     lab.recipe("chat", "llamacpp", model="lab/toy-GGUF:F32", nodes=["spark-b"])
     lab.head.write("/srv/hub/lab/toy-GGUF/toy-Q4_K_M.gguf", "another quantisation")
     shutil.copy(engines.TOY / "toy.gguf", lab.head.path("/srv/hub/lab/toy-GGUF/toy-F32.gguf"))
     lab.head.set_link(up=False)
     with serving_hub(lab) as env:
-        assert run(lab, "up", "chat", env=env)["verdict"] == "ready"
+        assert run_json(lab, "up", "chat", env=env)["verdict"] == "ready"
     assert lab.worker.run("ls .cache/huggingface/hub/*/snapshots/*").stdout.split() == ["toy-F32.gguf"]
 
 
 @pytest.mark.slow
-def test_a_cache_that_a_container_left_to_root_gets_a_chown(clean_lab):
-    lab = clean_lab
-    lab.inventory()
+def test_a_cache_that_a_container_left_to_root_gets_a_chown(lab):
+    fresh(lab)
     lab.recipe("chat", model="lab/other")
     lab.head.run("mkdir -p /srv/hub/lab && cp -r /srv/models/toy /srv/hub/lab/other")
     lab.each(lambda node: node.run("mkdir -p .cache/huggingface/hub"))
@@ -171,7 +162,7 @@ def test_a_cache_that_a_container_left_to_root_gets_a_chown(clean_lab):
     lab.worker.run("mkdir ~ops/.cache/huggingface/hub/models--lab--other", "root")
     with serving_hub(lab) as env:
         for node in (lab.worker, lab.head):
-            [finding] = run(lab, "pull", "chat", env=env, status=2)["findings"]
+            [finding] = run_json(lab, "pull", "chat", env=env, expect=2)["findings"]
             assert (finding["code"], finding["node"]) == ("cache_not_writable", node.name)
             node.run(finding["fix"].partition(": ")[2])
-        assert run(lab, "pull", "chat", env=env)["revision"]
+        assert run_json(lab, "pull", "chat", env=env)["revision"]

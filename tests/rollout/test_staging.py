@@ -18,9 +18,11 @@ from orchestrator.config.spec import Pins, Spec
 from orchestrator.errors import Refusal
 from orchestrator.nodes.cluster import Cluster
 from orchestrator.nodes.facts import Facts, Interface
+from orchestrator.nodes.local import LocalShell
 from orchestrator.nodes.scripts import weights
 from orchestrator.rollout.context import Context
 from orchestrator.rollout.staging import choice, images, preview, stage
+from orchestrator.rollout.staging.jobs import Job, JobFailed
 from orchestrator.rollout.staging.survey import Holding, Image, Images, Place
 from orchestrator.rollout.staging.wants import Want, wants_of
 from tests.lab import hub as stand_in
@@ -112,6 +114,20 @@ def test_a_partial_file_is_continued_only_if_it_matches(tmp_path):
     assert preview(context, None)[1][0].size == sum(map(len, contents(source).values())) - 6000
     stage(context, None)
     assert contents(target) == contents(source)
+
+
+def test_the_receiver_takes_nothing_without_the_token(tmp_path):
+    (tmp_path / "source").write_text("weights")
+    items = [{"source": str(tmp_path / "source"), "target": str(tmp_path / "target"), "link": None, "size": 7}]
+    shell, shared = LocalShell("a"), {"host": "127.0.0.1", "items": items}
+    with Job(shell, "transfer", end="receive", token="right", **shared) as receiver:
+        shared["port"] = receiver.wait("port")
+        with Job(shell, "transfer", end="send", token="wrong", **shared) as sender, pytest.raises(JobFailed):
+            sender.wait()
+        assert list(contents(tmp_path)) == ["source"]
+        with Job(shell, "transfer", end="send", token="right", **shared) as sender:
+            assert sender.wait()
+    assert (tmp_path / "target").read_text() == "weights"
 
 
 def test_without_an_interconnect_the_head_copies_through_its_shell(tmp_path):
