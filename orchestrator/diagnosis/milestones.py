@@ -81,7 +81,7 @@ _TABLE: tuple[tuple[str, Stage, str], ...] = (
     ("load_tensors: loading model tensors", "loading weights", ""),
     ("llama_context: constructing", "sizing the cache", ""),
     ("warming up the model with an empty run", "warming up", ""),
-    ("main: server is listening on", "serving", ""),
+    ("server is listening on", "serving", ""),
     ("llama_server: listening on", "serving", ""),
     ("Starting RPC server", "serving", ""),
 )

@@ -65,7 +65,7 @@ class _Server:
             self._story.boot.stop_requested()
         elif kind == "answer":
             self._story.answered()
-        elif trace and kind in (None, "suspect", "stall", "warning"):
+        elif trace and kind in (None, "detail", "suspect", "stall", "warning"):
             if not _is_quiet(line, trace.column or 0, trace):
                 self._story.boot.add(_clue(None, (), number, line, trace))
         elif signature and kind != "start":

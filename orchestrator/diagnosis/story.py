@@ -34,6 +34,15 @@ class Clue:
         return self.signature.kind if self.signature else "exception"
 
     @property
+    def code(self) -> str:
+        return self.signature.code if self.signature else "engine_exception"
+
+    @property
+    def needs_own_progress(self) -> bool:
+        """Another process's progress does not show that this one's went on. The API server starts all the others."""
+        return self.kind != "wait" and (self.in_worker or (self.kind == "cause" and "(APIServer" not in self.line))
+
+    @property
     def proves_death(self) -> bool:
         return self.kind == "aftermath" or bool(self.signature and self.signature.fatal)
 
@@ -53,14 +62,16 @@ class Boot:
     clues: dict[object, Clue] = field(default_factory=dict)
     """The first of each sort, in the log's order."""
     warnings: dict[str, Clue] = field(default_factory=dict)
+    details: dict[str, Clue] = field(default_factory=dict)
+    """By code, the first since the last progress."""
     last_words: Clue | None = None
     """A stall or a suspect, if no progress has followed it."""
     _chain: Clue | None = None
 
     def add(self, clue: Clue) -> None:
         kind, trace = clue.kind, clue.trace
-        if kind == "warning" and clue.signature:
-            self.warnings.setdefault(clue.signature.code, clue)
+        if kind in ("warning", "detail"):
+            (self.warnings if kind == "warning" else self.details).setdefault(clue.code, clue)
         elif kind in ("stall", "suspect"):
             self._note_last_words(clue)
         elif self.stopping and kind != "cause":
@@ -119,8 +130,10 @@ class Boot:
         self.clues = {
             sort: clue
             for sort, clue in self.clues.items()
-            if clue.fatal or (clue.writer != writer and clue.kind != "wait" and (clue.in_worker or clue.kind == "cause"))
+            if clue.fatal or (clue.writer != writer and clue.needs_own_progress)
         }
+        if not self.clues:
+            self.details.clear()
 
     @property
     def certainly_dead(self) -> bool:
@@ -186,3 +199,4 @@ class Story:
         self.survived, self.first_failure = self.first_failure or self.survived, None
         boot.retry, boot.ready, boot.dead, boot.last_words = 0, True, False, None
         boot.clues.clear()
+        boot.details.clear()

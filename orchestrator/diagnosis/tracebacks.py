@@ -15,8 +15,12 @@ _ANY_EXCEPTION = re.compile(rf"(?:{_NAME}_?[A-Z]\w*[a-z]\w*|(?:\w++\.)++\w*(?:er
 _LONE_EXCEPTION = re.compile(
     rf"(?:^|(?<=[\])|:>\dZF-]\s))\s{{0,8}}({_NAME}(?:[A-Z]\w*Error|(?:[A-Z]\w*)?Exception))(?=: |\s*$)"
 )
+# A name that ends a sentence is only quoted: "Could not export, status: RpcError: ...".
+_PROSE = re.compile(r" [a-z]++ [a-z]++ [a-z]")
+_SURVIVED = re.compile(r"Exception ignored |_report_usage_worker|Can not initialize OpenAIServingResponses.*Traceback")
 _REQUEST = re.compile(
-    r"/(?:starlette|fastapi|aiohttp)/|uvicorn/protocols|/serving\w*\.py|tool_parsers?/|function_call/|/api_router\.py"
+    r"/(?:starlette|fastapi|aiohttp|renderers|tool_parsers?|function_call)/|uvicorn/protocols"
+    r"|/(?:serving\w*|api_router)\.py"
 )
 _MODEL = re.compile(r"/worker/|_worker\.py|model_executor/|model_runner")
 _LIFE = 100
@@ -33,7 +37,7 @@ class Trace:
     """Of the Ray node that raised it."""
     uncaught: bool = False
     ignored: bool = False
-    """Raised in a destructor, where Python prints it and goes on."""
+    """Raised where the server goes on: in a destructor, the usage report or an optional route."""
     in_request: bool = False
     in_model: bool = False
     chained: bool = False
@@ -61,12 +65,14 @@ class Tracebacks:
     def __init__(self) -> None:
         self._open: dict[str, Trace] = {}
         self._watching = 0
+        self._ignored_by: str | None = None
+        """The writer of the last exception, if it was ignored; so are the rest of its chain."""
 
     def feed(self, line: str) -> Trace | bool:
         """The exception that the line raises, or else whether the line is only part of a traceback."""
         if self._watching:
             self._watching -= 1
-        elif "Error" in line or "xception" in line or 'File "' in line or "ray::" in line:
+        elif "Error" in line or "xception" in line or 'File "' in line or "ray::" in line or "Traceback" in line:
             self._open.clear()
         else:
             return False
@@ -84,12 +90,14 @@ class Tracebacks:
         if "ray::" in line and (address := address_in(line)):
             self._open.pop(writer, None)
             self._trace(writer).address = address
-        elif "Exception ignored " in line:
+        elif _SURVIVED.search(line, 0, PREFIX):
             self._trace(writer).ignored = True
         elif "above exception" in line:
-            self._trace(writer).chained = True
+            trace = self._trace(writer)
+            trace.chained, trace.ignored = True, self._ignored_by == writer
         elif ("Error" in line or "Exception" in line) and (lone := _LONE_EXCEPTION.search(line, 0, PREFIX)):
-            return self._close(writer, line, lone.start(1))
+            is_quoted = not trace and _PROSE.search(line, 0, lone.start(1))
+            return False if is_quoted else self._close(writer, line, lone.start(1))
         return False
 
     def _trace(self, writer: str) -> Trace:
@@ -112,6 +120,7 @@ class Tracebacks:
 
     def _close(self, writer: str, line: str, column: int) -> Trace:
         trace = self._open.pop(writer, None) or Trace()
+        self._ignored_by = writer if trace.ignored else None
         if line.find("RayTaskError", column, column + PREFIX) >= 0:  # The remote traceback follows.
             self._trace(writer).address = address_in(line)
         text = line[column : column + _QUOTED + 1].rstrip()

@@ -48,7 +48,7 @@ def judge(stories: Sequence[Story], *, failed: bool = False) -> list[Finding]:
     if ranked and (failed or _proven(boots, ranked[0])):
         findings = [_finding(one.clue, one.story, "error") for one in _causes(ranked)]
     else:
-        findings = _last_words(stories, failed)
+        findings = _last_words(stories)
     findings += [warning for story in stories for warning in _warnings(story)]
     distinct: dict[tuple[str, str], Finding] = {}
     for finding in findings:
@@ -88,7 +88,13 @@ def _proven(boots: Sequence[tuple[Story, Boot]], best: _Candidate) -> bool:
 
 
 def _ranked(boots: Sequence[tuple[Story, Boot]]) -> list[_Candidate]:
-    candidates = [_Candidate(boot.retry, tier, clue, story) for story, boot in boots for tier, clue in _tiers(boot)]
+    candidates = [
+        _Candidate(
+            boot.retry, tier, boot.details.get(clue.code, clue) if clue.kind in ("echo", "exception") else clue, story
+        )
+        for story, boot in boots
+        for tier, clue in _tiers(boot)
+    ]
     # Clocks differ and Ray relays lines late, so position only breaks ties, by way of the stable sort.
     return sorted(
         candidates, key=lambda one: (one.retry, one.tier, one.clue.kind == "exception" and not one.clue.fatal)
@@ -100,8 +106,7 @@ def _tiers(boot: Boot) -> Iterator[tuple[_Tier, Clue]]:
     died_of_another = any(clue.fatal and clue.kind == "exception" for clue in clues)
     earlier: set[str] = set()
     for clue in clues:
-        code = clue.signature.code if clue.signature else ""
-        if code in ("mod_failed", "script_failed") or (code == "memory_guard" and "cause" not in earlier):
+        if clue.code in ("mod_failed", "script_failed") or (clue.code == "memory_guard" and "cause" not in earlier):
             yield _Tier.entry, clue
         elif clue.kind != "exception":
             yield _Tier[clue.kind], clue
@@ -129,13 +134,13 @@ def _causes(ranked: Sequence[_Candidate]) -> list[_Candidate]:
     return chosen[:_MOST_CAUSES]
 
 
-def _last_words(stories: Sequence[Story], failed: bool) -> list[Finding]:
+def _last_words(stories: Sequence[Story]) -> list[Finding]:
     if any(story.boot.ready for story in stories):
         return []
     ends = [(clue, story) for story in stories if (clue := story.boot.last_words) and clue.number == story.last_line]
     ends.sort(key=lambda end: end[0].kind == "stall")
-    # A caller that saw the end knows whether a silent rank hung or was killed, which its log cannot say.
-    return [_finding(clue, story, "warning" if failed and clue.kind == "stall" else "error") for clue, story in ends[:1]]
+    # A healthy log saved at the same moment looks just like a stall.
+    return [_finding(clue, story, "warning" if clue.kind == "stall" else "error") for clue, story in ends[:1]]
 
 
 def _warnings(story: Story) -> Iterator[Finding]:
@@ -160,7 +165,7 @@ def _warnings(story: Story) -> Iterator[Finding]:
 def _finding(clue: Clue, story: Story, severity: Severity) -> Finding:
     known = clue.signature
     return Finding(
-        code=known.code if known else "engine_exception",
+        code=clue.code,
         severity=severity,
         node=clue.address or story.name,
         evidence=clue.line,

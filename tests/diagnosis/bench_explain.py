@@ -9,7 +9,9 @@ import time
 from tests.diagnosis.logs import ANSWER, API, LOADING, NO_KERNEL, SERVING, crash
 
 SIZE = 100_000_000
-STATISTICS = f"{API}INFO 03-01 11:00:00 [loggers.py:259] Engine 000: Avg generation throughput: 21.5 tokens/s, Running: 1\n"
+STATISTICS = (
+    f"{API}INFO 03-01 11:00:00 [loggers.py:259] Engine 000: Avg generation throughput: 21.5 tokens/s, Running: 1\n"
+)
 SHAPES = {
     "a server's ordinary traffic": ANSWER * 9 + STATISTICS,
     "a restart loop, nearly all tracebacks": LOADING + crash(NO_KERNEL),
@@ -24,7 +26,9 @@ if __name__ == "__main__":
             log.write(crash(NO_KERNEL))
             log.flush()
             began = time.monotonic()
-            child = subprocess.Popen([sys.executable, "-m", "orchestrator", "explain", "--json", log.name], stdout=subprocess.DEVNULL)
+            child = subprocess.Popen(
+                [sys.executable, "-m", "orchestrator", "explain", "--json", log.name], stdout=subprocess.DEVNULL
+            )
             _, status, usage = os.wait4(child.pid, 0)
         assert os.waitstatus_to_exitcode(status) == 1, "the crash at the end was missed"
         busy = usage.ru_utime + usage.ru_stime

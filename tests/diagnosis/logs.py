@@ -11,7 +11,9 @@ from orchestrator.diagnosis.verdict import judge
 API = "(APIServer pid=1) "
 CORE = "(EngineCore pid=20) ERROR 03-01 10:09:00 [core.py:1110] "
 WORKER = "(Worker_TP0 pid=30) ERROR 03-01 10:09:00 [multiproc_executor.py:870] "
-REMOTE = "\x1b[36m(RayWorkerProc pid=40, ip=192.0.2.12)\x1b[0m (Worker_TP1 pid=40) ERROR 03-01 10:09:00 [executor.py:9] "
+REMOTE = (
+    "\x1b[36m(RayWorkerProc pid=40, ip=192.0.2.12)\x1b[0m (Worker_TP1 pid=40) ERROR 03-01 10:09:00 [executor.py:9] "
+)
 CAUSED = "\nThe above exception was the direct cause of the following exception:\n\n"
 DURING = "\nDuring handling of the above exception, another exception occurred:\n\n"
 
@@ -37,7 +39,9 @@ LOADING = STARTING + (
 UP = f"{API}INFO:     Application startup complete.\n"
 ANSWER = f'{API}INFO:     192.0.2.1:4000 - "POST /v1/chat/completions HTTP/1.1" 200 OK\n'
 SERVING = LOADING + UP + ANSWER
-GAVE_UP = prefixed(API, traceback("RuntimeError: Engine core initialization failed. See root cause above.", first="<module>"))
+GAVE_UP = prefixed(
+    API, traceback("RuntimeError: Engine core initialization failed. See root cause above.", first="<module>")
+)
 NO_MEMORY = "ValueError: Free memory on device (9/121 GiB) on startup is less than desired GPU memory utilization."
 NO_KERNEL = "torch.AcceleratorError: CUDA error: no kernel image is available for execution on the device"
 PEER_GONE = "RuntimeError: [gloo/transport/tcp/pair.cc:534] Connection closed by peer [192.0.2.12]:4000"

@@ -42,7 +42,9 @@ def test_a_log_cannot_drive_the_terminal():
     assert result.exit_code == 1 and "\x1b" not in result.stdout and "[bold]odd" in result.stdout
 
 
-@pytest.mark.parametrize("content", [None, "folder", gzip.compress(SERVING.encode())[:-30], b"\x1f\x8bjunk" * 9, b"PK\x03\x04"])
+@pytest.mark.parametrize(
+    "content", [None, "folder", gzip.compress(SERVING.encode())[:-30], b"\x1f\x8bjunk" * 9, b"PK\x03\x04"]
+)
 def test_an_unreadable_log_exits_2_and_is_named(tmp_path, content):
     path = tmp_path / "bad.log"
     if content:

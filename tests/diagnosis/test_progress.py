@@ -60,5 +60,10 @@ def test_advice_names_the_slowest_rank_and_its_source():
 def test_no_advice_where_it_was_fast_or_taken_or_none_is_known():
     slow = [("loading weights", 440, "a")]
     assert advice([("loading weights", 100, "a"), ("loading weights", 100, "b")]) == []
-    assert advice(slow, load_format="instanttensor") == advice(slow, "sglang") == advice(slow, "llamacpp", no_mmap=True) == []
+    assert (
+        advice(slow, load_format="instanttensor")
+        == advice(slow, "sglang")
+        == advice(slow, "llamacpp", no_mmap=True)
+        == []
+    )
     assert "no-mmap" in advice(slow, "llamacpp")[0].fix

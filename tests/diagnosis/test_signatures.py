@@ -21,7 +21,7 @@ def matching(line):
 
 @pytest.mark.parametrize("signature", signatures(), ids=named)
 def test_the_sample_and_every_phrase_can_be_found(signature):
-    assert signature in matching(signature.sample.splitlines()[-1])
+    assert any(signature in matching(line) for line in signature.sample.splitlines())
     for phrase in signature.phrases:
         line = phrase.replace("...", "and").replace("<n>", "12").replace("<x>", "x1").replace("<$>", "")
         assert signature in matching(line), phrase
@@ -31,7 +31,8 @@ def test_the_sample_and_every_phrase_can_be_found(signature):
 def test_a_sample_gives_its_finding_however_the_log_was_saved(signature):
     for form, save in SAVED_AS.items():
         first = findings(save(LOADING + signature.sample + "\n"))[0]
-        assert (first.code, first.severity == "warning") == (signature.code, signature.kind == "warning"), form
+        severity = "warning" if signature.kind in ("warning", "stall") else "error"
+        assert (first.code, first.severity) == (signature.code, severity), form
         assert any(first.evidence.endswith(line) for line in signature.sample.splitlines()), form
         assert first.message.endswith(".") and first.fix and "{}" not in first.message
 
@@ -47,13 +48,24 @@ def test_a_sample_outranks_its_consequences(signature):
 
 @pytest.mark.parametrize("signature", CODED, ids=named)
 def test_a_client_cannot_raise_a_finding_by_quoting_an_error(signature):
-    assert codes(SERVING + f"INFO 03-01 11:00:00 [logger.py:4] Received request a1: prompt: {signature.sample!r}\n") == []
+    assert (
+        codes(SERVING + f"INFO 03-01 11:00:00 [logger.py:4] Received request a1: prompt: {signature.sample!r}\n") == []
+    )
 
 
 def test_the_manual_lists_exactly_the_codes_that_exist():
     root = Path(__file__).parents[2]
     sources = "".join(path.read_text() for path in (root / "orchestrator/diagnosis").glob("*.py"))
-    built_in = {"engine_exception", "restart_loop", "log_ends_early", "slow_weight_loading", "slow_compile", "unreadable_log"}
+    built_in = {
+        "engine_exception",
+        "restart_loop",
+        "log_ends_early",
+        "slow_weight_loading",
+        "slow_compile",
+        "unreadable_log",
+    }
     assert all(f'"{code}"' in sources for code in built_in)
-    listed = re.findall(r"^\| `(\w+)` \|", (root / "docs/diagnosis.md").read_text().partition("## Finding codes")[2], re.M)
+    listed = re.findall(
+        r"^\| `(\w+)` \|", (root / "docs/diagnosis.md").read_text().partition("## Finding codes")[2], re.M
+    )
     assert sorted(listed) == sorted({signature.code for signature in CODED} | built_in)

@@ -35,17 +35,43 @@ DEAD = prefixed(API, traceback("vllm.v1.engine.exceptions.EngineDeadError: Engin
 STOP = f"{API}INFO 03-01 12:00:00 [launcher.py:110] Shutting down FastAPI HTTP server.\n"
 WORKER_DIED = f"{CORE}Worker proc VllmWorker-1 died unexpectedly, shutting down executor.\n"
 SHM = "(EngineCore pid=20) INFO 03-01 10:05:00 [shm.py:6] No available shared memory broadcast block found in 60 seconds.\n"
-PLACEMENT = "(EngineCore pid=20) INFO 03-01 10:00:30 [ray.py:2] Waiting for creating a placement group of specs for 10 seconds.\n"
+PLACEMENT = "(EngineCore pid=20) INFO 03-01 10:00:30 [ray.py:2] Waiting for creating a placement group of specs for 30 seconds.\n"
 GUARD = "orchestrate: memory guard: 700 MiB available and falling\n"
 JOIN_FAILED = "orchestrate: Ray nodes did not join: missing 192.0.2.12\n"
 RENDEZVOUS = "(Worker pid=30) INFO 03-01 10:00:40 [state.py:1] world_size=2 rank=0 local_rank=0 backend=nccl\n"
 SGLANG = "[2026-03-01 10:00:00] server_args=ServerArgs(model_path='/models/demo', node_rank=0)\n"
 REQUEST = "vllm/entrypoints/openai/serving_chat.py"
+LLAMA = "0.09.000.000 I srv  llama_server: server is listening on http://127.0.0.1:8080\n"
+NCCL_WARNS = "node-a:30:30 [0] transport/demo.cc:10 NCCL WARN The widget is loose\n"
+NCCL_FAILED = "RuntimeError: NCCL error: unhandled system error"
+SKIPPED_KERNEL = (
+    "(Worker_TP0 pid=30) [TensorRT-LLM][ERROR] Assertion failed: Failed to initialize cutlass TMA WS grouped gemm\n"
+)
+NOT_A_REPOSITORY = (
+    f"{API}ERROR 03-01 10:00:01 [repo.py:6] No metadata: Repo id must be in the form 'a/b': '/models/demo'\n"
+)
 
 HEALTHY = {
+    "the first notice of placement": STARTING + PLACEMENT.replace("30 seconds", "10 seconds"),
+    "an exception named in a sentence": SERVING
+    + WORKER
+    + "Could not reach the collector, status: RpcError: no more retries\n",
+    "the usage report fails": LOADING
+    + prefixed(WORKER, "Exception in thread Thread-1 (_report_usage_worker):\n" + traceback("ValueError: no CPU name")),
+    "an optional route fails, in a chain": SGLANG
+    + "Can not initialize OpenAIServingResponses, error: "
+    + traceback("OSError: offline")
+    + CAUSED
+    + traceback("ImportError: no vocabulary", first="lifespan"),
+    "a bad template call, in a tail": prefixed(API, traceback("jinja2.TemplateError: no user", "vllm/renderers/hf.py")),
+    "the api server's error, then its workers' progress": STARTING + NOT_A_REPOSITORY + LOADING[len(STARTING) :],
+    "nccl only warns": LOADING + NCCL_WARNS,
+    "llama.cpp refuses a request": LLAMA + "0.19.000.000 E srv update_slots: the request is too long\n",
     "warning with a traceback": LOADING
     + prefixed("(Worker_TP0 pid=30) WARNING 03-01 10:07:00 [import_utils.py:4] ", traceback("ImportError: no _C")),
-    "an error, then progress": STARTING + prefixed(WORKER, traceback("ValueError: retrying")) + LOADING[len(STARTING) :],
+    "an error, then progress": STARTING
+    + prefixed(WORKER, traceback("ValueError: retrying"))
+    + LOADING[len(STARTING) :],
     "a helper process fails": LOADING + traceback("json.decoder.JSONDecodeError: empty", first="<module>") + UP,
     "the launcher fails a step": traceback("KeyError: 'patch'", first="<module>") + SERVING,
     "a mod fails a step on a Ray worker": traceback("KeyError: 'patch'", first="<module>") + "Ray runtime started.\n",
@@ -56,7 +82,10 @@ HEALTHY = {
     "bad request": SERVING + prefixed(API, traceback("ValueError: the prompt is too long", REQUEST)),
     "bad request, in a tail": prefixed(API, traceback("ModuleNotFoundError: No module named 'audio'", REQUEST)),
     "bad image, chained": SERVING
-    + prefixed(API, traceback("OSError: truncated", "vllm/model_executor/demo.py") + CAUSED + traceback("ValueError: x", REQUEST)),
+    + prefixed(
+        API,
+        traceback("OSError: truncated", "vllm/model_executor/demo.py") + CAUSED + traceback("ValueError: x", REQUEST),
+    ),
     "client hangs up": SERVING + traceback("ConnectionResetError: [Errno 104] Connection reset by peer"),
     "background thread": SERVING + "Exception in thread Thread-1:\n" + traceback("OSError: no usage statistics"),
     "clean shutdown": SERVING + STOP + WORKER_DIED + DEAD,
@@ -171,6 +200,13 @@ FAILED = {
         "checkpoint_mismatch",
         "'weight'",
     ),
+    "nccl's own reason": (LOADING + NCCL_WARNS + crash(NCCL_FAILED), "nccl_failed", "loose"),
+    "nccl's old warning": (STARTING + NCCL_WARNS + LOADING[len(STARTING) :] + crash(NCCL_FAILED), "nccl_failed", "system error"),
+    "nccl's warning and another error": (LOADING + NCCL_WARNS + crash("TypeError: odd"), "engine_exception", "odd"),
+    "a skipped kernel first": (LOADING + SKIPPED_KERNEL + crash("TypeError: odd"), "engine_exception", "odd"),
+    "llama.cpp aborts": (LLAMA + "/src/ggml/src/ggml-cuda/demo.cu:57: fatal error\n", "native_crash", "fatal error"),
+    "llama.cpp runs out": (LLAMA + "CUDA error: out of memory\n/src/ggml-cuda.cu:97: CUDA error\n", "out_of_memory", "memory"),
+    "llama.cpp faults": (LLAMA + "/src/ggml-cuda.cu:97: CUDA error\nCUDA error: invalid argument\n", "gpu_fault", "argument"),
     "only the tail": (GAVE_UP, "engine_died", "above."),
     "restart loop": (LOADING + crash(NO_KERNEL) + (STARTING + crash(NO_MEMORY)) * 3, "kernel_unsupported", "device"),
     "restart loop after a silent death": (LOADING + WORKER_DIED + STARTING + crash(NO_MEMORY), "worker_died", "executor."),
@@ -205,13 +241,18 @@ def test_an_unknown_exception_says_where_it_was_raised_and_how_it_surfaced():
 
 
 def test_ranks_that_write_at_once_keep_their_own_tracebacks():
-    lost, broken = (prefixed(*pair).splitlines(True) for pair in [(WORKER, traceback(PEER_GONE)), (REMOTE, traceback("demo.Odd: x"))])
+    lost, broken = (
+        prefixed(*pair).splitlines(True)
+        for pair in [(WORKER, traceback(PEER_GONE)), (REMOTE, traceback("demo.Odd: x"))]
+    )
     (only,) = findings(LOADING + "".join(itertools.chain(*zip(lost, broken, strict=True))) + GAVE_UP)
     assert (only.node, only.message) == ("192.0.2.12", "The engine raised demo.Odd: x")
 
 
 def test_compose_names_the_service():
-    log = prefixed("head-1   | ", STARTING + crash(PEER_GONE)) + prefixed("worker-1 | ", STARTING + crash("KeyError: 1"))
+    log = prefixed("head-1   | ", STARTING + crash(PEER_GONE)) + prefixed(
+        "worker-1 | ", STARTING + crash("KeyError: 1")
+    )
     assert [(finding.code, finding.node) for finding in findings(log)] == [("engine_exception", "worker-1")]
 
 
@@ -253,9 +294,8 @@ def test_a_known_failure_lowers_the_bar_but_invents_nothing():
     assert codes(LOADING, failed=True) == codes(SERVING, failed=True) == codes("", failed=True) == []
 
 
-def test_a_stall_counts_only_as_the_last_line():
-    assert codes(STARTING + RENDEZVOUS) == ["rendezvous_stalled"]
-    assert codes(STARTING + RENDEZVOUS, failed=True) == ["rendezvous_stalled (warning)"]
+def test_a_stall_is_a_warning_and_only_as_the_last_line():
+    assert codes(STARTING + RENDEZVOUS) == codes(STARTING + RENDEZVOUS, failed=True) == ["rendezvous_stalled (warning)"]
     assert codes(STARTING + RENDEZVOUS + "INFO vLLM is using nccl==2.29\n") == codes(SERVING + RENDEZVOUS) == []
 
 
@@ -278,7 +318,9 @@ def test_any_mixture_gives_errors_first_and_quotes_only_the_log(logs, failed):
     found = findings(*logs, failed=failed)
     severities = [finding.severity for finding in found]
     assert severities == sorted(severities)
-    assert all(finding.message and finding.evidence[-5:] in "\n".join(logs) for finding in found if "\x1b" not in "".join(logs))
+    assert all(
+        finding.message and finding.evidence[-5:] in "\n".join(logs) for finding in found if "\x1b" not in "".join(logs)
+    )
 
 
 @given(st.lists(st.text(st.characters(categories=["Lo", "Nd", "Zs"]), max_size=40), max_size=10), st.randoms())
