@@ -45,7 +45,7 @@ def allowed(facts: Facts, argv: Sequence[str]) -> bool:
 
 
 def _matches(entry: str, argv: Sequence[str]) -> bool:
-    program, _, arguments = re.sub(r"\\(.)", r"\1", entry.strip()).partition(" ")
+    program, _, arguments = re.sub(r"\\([\\,:=# ])", r"\1", entry.strip()).partition(" ")
     if program == "ALL":
         return True
     program = re.sub("/$", "/*", re.sub("^/bin/", "/usr/bin/", program))

@@ -23,16 +23,17 @@ def read_log(channel: Channel, redact: Redactor, stop: threading.Event) -> Itera
         while not stop.is_set() and (chunk := channel.receive(0.2)) != b"":
             if not chunk:
                 continue
-            # Redacting before the cut keeps a secret from being split across two blocks.
-            pending = redact(pending + decode(chunk))
+            pending += decode(chunk)
             cut = max(pending.rfind("\n"), pending.rfind("\r")) + 1
             if len(pending) - cut > _LONGEST_LINE:
-                cut = len(pending) - _LONGEST_SECRET
+                # Redacting before the cut keeps a secret from being split across two blocks.
+                pending = redact(pending)
+                cut = max(0, len(pending) - _LONGEST_SECRET)
             if cut:
-                yield pending[:cut]
+                yield redact(pending[:cut])
                 pending = pending[cut:]
         if pending:
-            yield pending + "\n"
+            yield redact(pending) + "\n"
         if not stop.is_set():
             channel.finish()
 

@@ -15,7 +15,7 @@ from orchestrator.text import REDACTED
 
 Steps = list[list[object]]
 _GRACE_SECONDS = 10
-_SECRET_FLAG = re.compile(r"-hft|--[\w-]*(keys?|token|password|secret)", re.IGNORECASE)
+_SECRET_FLAG = re.compile(r"-hft|(--|\w+_)[\w-]*(keys?|token|password|secret)", re.IGNORECASE)
 
 
 def describe_ours(instance: Instance, by: str) -> Stop:
@@ -37,8 +37,8 @@ def describe(facts: Facts, stale: Stale) -> Stop:
         # What was put into it with `docker exec` does not start with it.
         own = {process.pid for process in table.tree(container.pid)}
         servers = [p for p in workload.processes if p.pid not in own and server_kind(p.argv)]
-        start = " && ".join([shlex.join(["docker", "start", container.name]), *_start_commands(table, servers)])
-        return Stop(kind="container", name=container.name, restart="" if container.removed_on_stop else start, **common)
+        again = " && ".join([shlex.join(["docker", "start", container.name]), *_start_commands(table, servers)])
+        return Stop(kind="container", name=container.name, restart="" if container.removed_on_stop else again, **common)
     restart = " && ".join(_start_commands(table, workload.processes))
     return Stop(kind="process", name=workload.name, restart=restart, **common)
 

@@ -1,7 +1,5 @@
 """Decides what on a node is stale, what stays, and what forbids the rollout. No I/O."""
 
-import glob
-import json
 import posixpath
 import re
 from collections.abc import Iterator, Sequence, Set
@@ -10,11 +8,12 @@ from fnmatch import fnmatchcase
 
 from orchestrator.config.inventory import Inventory, Keep
 from orchestrator.findings import Finding
-from orchestrator.nodes.facts import Facts, GpuHolder, Instance, Listener, Process
-from orchestrator.rollout.commands import is_incidental, is_nameless, program
+from orchestrator.nodes.facts import Facts, Instance, Listener, Process
+from orchestrator.rollout.commands import is_incidental, program
+from orchestrator.rollout.obstacles import gpu_in_use, port_in_use
 from orchestrator.rollout.owners import ProcessTable
 from orchestrator.rollout.workloads import Workload, model_servers
-from orchestrator.text import GIB, gib
+from orchestrator.text import GIB
 
 _SMALL_HOLDER = GIB
 _DEFAULT_PORTS = {"vLLM": 8000, "SGLang": 30000, "llama.cpp": 8080, "TensorRT-LLM": 8000}
@@ -85,7 +84,7 @@ def survey(facts: Facts, needs: Needs, inventory: Inventory, superseded: Sequenc
         small = holder.memory is not None and holder.memory < _SMALL_HOLDER
         desktop = _DESKTOP.match(posixpath.basename(holder.name))
         if not (small or desktop or needs.alongside or holder.pid in our_pids | kept_pids):
-            result.findings.append(_gpu_in_use(table, holder))
+            result.findings.append(gpu_in_use(table, holder))
 
     freed = {port for instance in superseded if instance.running for port in instance.ports}
     for listener in facts.listeners:
@@ -96,12 +95,18 @@ def survey(facts: Facts, needs: Needs, inventory: Inventory, superseded: Sequenc
         if any(_holds(table, stale.workload, listener) for stale in result.stale):
             continue
         if listener.port in needs.ports and listener.port not in result.staying_ports:
-            result.findings.append(_port_in_use(table, listener, owners))
+            result.findings.append(port_in_use(table, listener, owners))
         result.staying_ports.add(listener.port)
     if needs.gpus and facts.holders is None:
-        message = f"Who holds the GPU on {facts.node} is unknown: {facts.unreadable.get('holders')}"
-        result.findings.append(Finding(code="check_unknown", severity="warning", message=message, node=facts.node))
+        result.findings.append(_unknown(facts, "holders", f"Who holds the GPU on {facts.node}"))
+    if result.stale and facts.units is None:
+        result.findings.append(_unknown(facts, "units", f"Whether a unit restarts what is stale on {facts.node}"))
     return result
+
+
+def _unknown(facts: Facts, fact: str, question: str) -> Finding:
+    message = f"{question} is unknown: {facts.unreadable.get(fact)}"
+    return Finding(code="check_unknown", severity="warning", message=message, node=facts.node)
 
 
 def _pids_of(table: ProcessTable, instance: Instance) -> set[int]:
@@ -207,45 +212,3 @@ def _holds(table: ProcessTable, workload: Workload, listener: Listener) -> bool:
     if owners & workload.pids:
         return listener.port in _likely_ports(workload)
     return not owners and listener.port in _named_ports(workload)
-
-
-def _describe(table: ProcessTable, process: Process) -> tuple[str, str]:
-    """What to call a process, and the inventory's words for it."""
-    job = next((p for p in (process, *table.ancestors(process)) if not is_nameless(p.argv)), process)
-    job = process if is_incidental(job.argv) or job.cgroup != process.cgroup else job
-    name = f"{program(job.argv)} (pid {job.pid})"
-    if container := table.container_of(process):
-        return f"{name} in the container {container.name}", _entry("containers", container.name)
-    if unit := table.unit_of(process):
-        name += f" under {unit.name}"
-        # Stopping only the process would have the unit start it again.
-        if all(is_incidental(member.argv) for member in set(table.in_unit(unit)) - set(table.tree(job.pid))):
-            return name, _entry("units", unit.name)
-    return name, _entry("processes", program(job.argv))
-
-
-def _entry(key: str, name: str) -> str:
-    plain = re.fullmatch(r"\w[\w.@-]*", name)
-    return f"{{{key}: [{name if plain else json.dumps(glob.escape(name), ensure_ascii=False)}]}}"
-
-
-def _gpu_in_use(table: ProcessTable, holder: GpuHolder) -> Finding:
-    process = table.by_pid.get(holder.pid) or Process(holder.pid, 0, 0, 0, (holder.name,))
-    name, entry = _describe(table, process)
-    size = "an unknown amount" if holder.memory is None else gib(holder.memory)
-    return Finding(
-        code="gpu_in_use",
-        severity="error",
-        node=table.facts.node,
-        message=f"{name} holds {size} of the GPU on {table.facts.node}, and is not something that may be stopped.",
-        fix=f"Stop it, or pass --alongside. In the inventory, `evict: {entry}` stops it and `keep: {entry}` leaves it.",
-    )
-
-
-def _port_in_use(table: ProcessTable, listener: Listener, owners: Sequence[Process]) -> Finding:
-    name, fix = "another user's process", "Stop it, or change the recipe's `port`."
-    if owners:
-        name, entry = _describe(table, next((p for p in reversed(owners) if not is_incidental(p.argv)), owners[-1]))
-        fix += f" In the inventory, `evict: {entry}` stops it."
-    message = f"Port {listener.port} on {table.facts.node} is held by {name}."
-    return Finding(code="port_in_use", severity="error", node=table.facts.node, message=message, fix=fix)

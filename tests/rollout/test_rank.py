@@ -40,6 +40,11 @@ TEXT = TEXT.map("".join)
 SHELL = LocalShell("a")
 
 
+@pytest.fixture(autouse=True)
+def python_without_a_slow_shim(monkeypatch):
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+
+
 @contextmanager
 def launched(folder, engine, *, secrets=None, mods=(), **recipe):
     program = folder / "venv/bin/vllm"

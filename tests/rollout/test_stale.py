@@ -109,9 +109,9 @@ def test_work_that_would_end_with_the_servers_container_refuses(host):
 
 
 def test_a_published_port_belongs_to_its_container(host):
-    first = host.container("glm", "vllm serve m", main=VLLM, host_network=False, published_ports=(8000,), gpus="")
+    host.container("glm", "vllm serve m", main=VLLM, host_network=False, published_ports=(8000,), gpus="")
     host.run(host.dockerd, "/usr/bin/docker-proxy -host-port 8000", port=8000)
-    assert first and outcome(host) == ["container glm"]
+    assert outcome(host) == ["container glm"]
     assert outcome(host, recipe={"port": 8001}) == []
 
 
@@ -368,6 +368,9 @@ def test_our_port_in_other_hands_refuses_even_while_our_rank_runs(host):
 def test_what_could_not_be_read_is_not_taken_for_empty(host):
     (unknown,) = assess(spec_for(), {"a": host.facts(holders=None)}, 2).plan.findings
     assert (unknown.code, unknown.severity) == ("check_unknown", "warning")
+    serve(host, host.login, port=8100)
+    (unknown,) = assess(spec_for(), {"a": host.facts(units=None)}, 2).plan.findings
+    assert "Whether a unit restarts" in unknown.message
     host.listeners.append(Listener(8000, "*"))
     assert outcome(host) == ["port_in_use"]
 
@@ -415,7 +418,10 @@ def test_no_odd_command_line_is_taken_for_a_server(argv):
     assert (server_kind(argv), will_serve(argv), outcome(host)) == (None, None, [])
 
 
-@given(st.text(max_size=8), st.sampled_from(["--api-key {0} {0}", "--api-key={0}", "-hft {0}", "--hf_token {0}"]))
+@given(
+    st.text(max_size=8),
+    st.sampled_from(["--api-key {0} {0}", "--api-key={0}", "-hft {0}", "--hf_token {0}", "HF_TOKEN={0}"]),
+)
 def test_the_restart_command_holds_nobodys_key(text, flag):
     host = Host()
     host.run(host.login, f"{VLLM} {flag.format(shlex.quote(f'k{text}hunter2'))} --max-num-batched-tokens 8192")
