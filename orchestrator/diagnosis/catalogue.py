@@ -20,7 +20,7 @@ Kind = Literal[
     "echo",  # What one process prints when another has failed.
     "wait",  # A failure only if no progress follows.
     "aftermath",  # Proves a death and explains nothing.
-    "detail",  # Proves nothing, but is quoted in place of an echo or an exception that has its code.
+    "detail",  # Proves nothing, but is quoted in place of a vaguer line that has its code.
     "suspect",  # Reads like an error that no other signature knows.
     "stall",  # An ordinary line, but a known hang leaves it last.
     "warning",  # The server runs, but badly.

@@ -89,9 +89,7 @@ def _proven(boots: Sequence[tuple[Story, Boot]], best: _Candidate) -> bool:
 
 def _ranked(boots: Sequence[tuple[Story, Boot]]) -> list[_Candidate]:
     candidates = [
-        _Candidate(
-            boot.retry, tier, boot.details.get(clue.code, clue) if clue.kind in ("echo", "exception") else clue, story
-        )
+        _Candidate(boot.retry, tier, _detailed(boot, clue), story)
         for story, boot in boots
         for tier, clue in _tiers(boot)
     ]
@@ -99,6 +97,13 @@ def _ranked(boots: Sequence[tuple[Story, Boot]]) -> list[_Candidate]:
     return sorted(
         candidates, key=lambda one: (one.retry, one.tier, one.clue.kind == "exception" and not one.clue.fatal)
     )
+
+
+def _detailed(boot: Boot, clue: Clue) -> Clue:
+    """What is printed after a death does not explain it."""
+    detail = boot.details.get(clue.code, clue)
+    explains = clue.kind in ("echo", "exception") or (clue.kind == "aftermath" and detail.number < clue.number)
+    return detail if explains else clue
 
 
 def _tiers(boot: Boot) -> Iterator[tuple[_Tier, Clue]]:

@@ -34,8 +34,8 @@ FATAL = f"{CORE}EngineCore encountered a fatal error.\n"
 DEAD = prefixed(API, traceback("vllm.v1.engine.exceptions.EngineDeadError: EngineCore encountered an issue."))
 STOP = f"{API}INFO 03-01 12:00:00 [launcher.py:110] Shutting down FastAPI HTTP server.\n"
 WORKER_DIED = f"{CORE}Worker proc VllmWorker-1 died unexpectedly, shutting down executor.\n"
-SHM = "(EngineCore pid=20) INFO 03-01 10:05:00 [shm.py:6] No available shared memory broadcast block found in 60 seconds.\n"
-PLACEMENT = "(EngineCore pid=20) INFO 03-01 10:00:30 [ray.py:2] Waiting for creating a placement group of specs for 30 seconds.\n"
+SHM = "(EngineCore pid=20) INFO 03-01 10:05:00 No available shared memory broadcast block found in 60 seconds.\n"
+PLACEMENT = "(EngineCore pid=20) INFO 03-01 Waiting for creating a placement group of specs for 30 seconds.\n"
 GUARD = "orchestrate: memory guard: 700 MiB available and falling\n"
 JOIN_FAILED = "orchestrate: Ray nodes did not join: missing 192.0.2.12\n"
 RENDEZVOUS = "(Worker pid=30) INFO 03-01 10:00:40 [state.py:1] world_size=2 rank=0 local_rank=0 backend=nccl\n"
@@ -50,8 +50,12 @@ SKIPPED_KERNEL = (
 NOT_A_REPOSITORY = (
     f"{API}ERROR 03-01 10:00:01 [repo.py:6] No metadata: Repo id must be in the form 'a/b': '/models/demo'\n"
 )
+TERMINATED = "(EngineCore pid=20) INFO 03-01 12:00:00 [shutdown] EngineCore: trigger received signal=SIGTERM\n"
 
 HEALTHY = {
+    "sglang retracts": "[2026-03-01 11:00:00 TP0] Decode out of memory happened. #retracted_reqs: 1\n",
+    "docker stop": SERVING + TERMINATED + STOP + DEAD,
+    "a docstring check": STARTING + "[ERROR] `frames` is part of DemoKwargs, but not documented.\n",
     "the first notice of placement": STARTING + PLACEMENT.replace("30 seconds", "10 seconds"),
     "an exception named in a sentence": SERVING
     + WORKER
@@ -97,7 +101,7 @@ HEALTHY = {
     + "WARNING 03-01 Parameter visual.pos_embed.weight not found in params_dict, skip loading\n"
     + "node-a:30:30 [0] NCCL INFO NET/IB : No device found.\nnode-a:30:30 [0] NCCL INFO Using network IBext_v11\n"
     + "kernel: NVRM: nvCheckOkFailedNoLog: Check failed: Out of memory [NV_ERR_NO_MEMORY] (0x00000051)\n"
-    + "Could not cache non-existence of file. Will ignore error and continue. Error: [Errno 30] Read-only file system\n",
+    + "Could not cache a file. Will ignore error and continue. Error: [Errno 30] Read-only file system\n",
     "llama.cpp retries an allocation": "alloc_buffer: allocating 9 MiB on device 0: cudaMalloc failed: out of memory\n"
     "main: server is listening on http://127.0.0.1:8080\n0.00.531.581 E srv send_error: task id = 6, error: too long\n",
 }
@@ -109,23 +113,36 @@ FAILED = {
     "before any banner": (traceback("TypeError: odd", first="<module>"), "engine_exception", "TypeError: odd"),
     "one pasted line": ("RuntimeError: odd\n", "engine_exception", "RuntimeError: odd"),
     "first of a chain": (
-        LOADING + prefixed(CORE, traceback("IndexError: a") + DURING + traceback("RuntimeError: b", "vllm/worker/w.py")),
+        LOADING
+        + prefixed(CORE, traceback("IndexError: a") + DURING + traceback("RuntimeError: b", "vllm/worker/w.py")),
         "engine_exception",
         "IndexError: a",
     ),
     "known wrapper": (
-        STARTING + traceback("KeyError: 'demo9'") + DURING + traceback("ValueError: Transformers does not recognize this architecture"),
+        STARTING
+        + traceback("KeyError: 'demo9'")
+        + DURING
+        + traceback("ValueError: Transformers does not recognize this architecture"),
         "unknown_architecture",
         "this architecture",
     ),
     "timeout under its wrapper": (
-        SERVING + SHM * 4 + FATAL + prefixed(CORE, traceback("TimeoutError") + CAUSED + traceback("TimeoutError: RPC call to run timed out.")) + DEAD,
+        SERVING
+        + SHM * 4
+        + FATAL
+        + prefixed(CORE, traceback("TimeoutError") + CAUSED + traceback("TimeoutError: RPC call to run timed out."))
+        + DEAD,
         "worker_hung",
         "timed out.",
     ),
     "hung while serving": (SERVING + SHM * 2, "worker_hung", "60 seconds."),
     "worker's error relayed late": (
-        SERVING + FATAL + prefixed(CORE, traceback("KeyError: 'a1'")) + DEAD + STOP + prefixed(REMOTE, traceback("AssertionError")),
+        SERVING
+        + FATAL
+        + prefixed(CORE, traceback("KeyError: 'a1'"))
+        + DEAD
+        + STOP
+        + prefixed(REMOTE, traceback("AssertionError")),
         "engine_exception",
         "AssertionError",
     ),
@@ -144,7 +161,11 @@ FAILED = {
         "worker_died",
         "shutting down executor.",
     ),
-    "streams open on a dead engine": (SERVING + FATAL + CORE + NO_KERNEL + "\n" + ANSWER * 5, "kernel_unsupported", "device"),
+    "streams open on a dead engine": (
+        SERVING + FATAL + CORE + NO_KERNEL + "\n" + ANSWER * 5,
+        "kernel_unsupported",
+        "device",
+    ),
     "the api starts over a dead engine": (LOADING + crash(NO_KERNEL) + UP + DEAD, "kernel_unsupported", "device"),
     "a worker faults and the head stays up": (
         SERVING + REMOTE + "RuntimeError: CUDA error: an illegal memory access was encountered\n" + ANSWER,
@@ -167,31 +188,45 @@ FAILED = {
         "Broken: odd",
     ),
     "validation": (
-        STARTING + traceback("pydantic_core.ValidationError: 1 validation error for Config\n  Value error, too big", first="<module>"),
+        STARTING
+        + traceback(
+            "pydantic_core.ValidationError: 1 validation error for Config\n  Value error, too big", first="<module>"
+        ),
         "invalid_setting",
         "too big",
     ),
     "sglang": (
-        SGLANG + "[2026-03-01 10:03:00 TP0] Scheduler hit an exception: " + traceback("ZeroDivisionError: odd")
+        SGLANG
+        + "[2026-03-01 10:03:00 TP0] Scheduler hit an exception: "
+        + traceback("ZeroDivisionError: odd")
         + "[2026-03-01 10:03:00] Received sigquit from a child process.\nKilled\n",
         "engine_exception",
         "ZeroDivisionError: odd",
     ),
     "llama.cpp": (
         "0.00.082.828 E llama_init_from_model: V cache quantization requires flash_attn\n"
-        "0.00.082.900 E common_init_result: could not go on\n0.00.083.000 E srv main: exiting due to model loading error\n",
+        "0.00.082.900 E common_init_result: could not go on\n"
+        "0.00.083.000 E srv main: exiting due to model loading error\n",
         "engine_error",
         "flash_attn",
     ),
-    "an error long before the death": (LOADING + "error: odd\n" + "INFO going on\n" * 20 + GAVE_UP, "engine_died", "above."),
+    "an error long before the death": (
+        LOADING + "error: odd\n" + "INFO going on\n" * 20 + GAVE_UP,
+        "engine_died",
+        "above.",
+    ),
     "a mod's own errors": (
         "a.c:1: fatal error: a.h: No such file or directory\norchestrate: mod fast failed with status 2\n",
         "mod_failed",
         "status 2",
     ),
     "errors that the load outlived, then a silent death": (
-        STARTING + API + "ImportError: optional\n(pid=40, ip=192.0.2.12) ImportError: optional\n"
-        + REMOTE.replace("ERROR", "INFO") + "Starting to load model /models/demo...\n" + WORKER_DIED,
+        STARTING
+        + API
+        + "ImportError: optional\n(pid=40, ip=192.0.2.12) ImportError: optional\n"
+        + REMOTE.replace("ERROR", "INFO")
+        + "Starting to load model /models/demo...\n"
+        + WORKER_DIED,
         "worker_died",
         "executor.",
     ),
@@ -201,22 +236,40 @@ FAILED = {
         "'weight'",
     ),
     "nccl's own reason": (LOADING + NCCL_WARNS + crash(NCCL_FAILED), "nccl_failed", "loose"),
-    "nccl's old warning": (STARTING + NCCL_WARNS + LOADING[len(STARTING) :] + crash(NCCL_FAILED), "nccl_failed", "system error"),
+    "nccl's old warning": (
+        STARTING + NCCL_WARNS + LOADING[len(STARTING) :] + crash(NCCL_FAILED),
+        "nccl_failed",
+        "system error",
+    ),
     "nccl's warning and another error": (LOADING + NCCL_WARNS + crash("TypeError: odd"), "engine_exception", "odd"),
     "a skipped kernel first": (LOADING + SKIPPED_KERNEL + crash("TypeError: odd"), "engine_exception", "odd"),
     "llama.cpp aborts": (LLAMA + "/src/ggml/src/ggml-cuda/demo.cu:57: fatal error\n", "native_crash", "fatal error"),
-    "llama.cpp runs out": (LLAMA + "CUDA error: out of memory\n/src/ggml-cuda.cu:97: CUDA error\n", "out_of_memory", "memory"),
-    "llama.cpp faults": (LLAMA + "/src/ggml-cuda.cu:97: CUDA error\nCUDA error: invalid argument\n", "gpu_fault", "argument"),
+    "llama.cpp runs out": (
+        LLAMA + "CUDA error: out of memory\n/src/ggml-cuda.cu:97: CUDA error\n",
+        "out_of_memory",
+        "memory",
+    ),
+    "llama.cpp faults": (
+        LLAMA + "/src/ggml-cuda.cu:97: CUDA error\nCUDA error: invalid argument\n",
+        "gpu_fault",
+        "argument",
+    ),
+    "the engine alone is told to stop": (SERVING + TERMINATED + DEAD, "engine_died", "SIGTERM"),
+    "told to stop after the death": (SERVING + DEAD + TERMINATED, "engine_died", "an issue."),
     "only the tail": (GAVE_UP, "engine_died", "above."),
     "restart loop": (LOADING + crash(NO_KERNEL) + (STARTING + crash(NO_MEMORY)) * 3, "kernel_unsupported", "device"),
-    "restart loop after a silent death": (LOADING + WORKER_DIED + STARTING + crash(NO_MEMORY), "worker_died", "executor."),
+    "restart loop after a silent death": (
+        LOADING + WORKER_DIED + STARTING + crash(NO_MEMORY),
+        "worker_died",
+        "executor.",
+    ),
     "a good run first": (SERVING + STOP + DEAD + STARTING + crash(NO_MEMORY), "free_memory_low", "utilization."),
     "two ranks joined with cat": (
         LOADING + crash(PEER_GONE) + STARTING.replace("}", ", 'node_rank': 1}") + crash(NO_MEMORY),
         "free_memory_low",
         "utilization.",
     ),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("name", HEALTHY)
