@@ -24,6 +24,8 @@ if TYPE_CHECKING:
     from orchestrator.config.inventory import Inventory
     from orchestrator.findings import Finding
 
+_ROOM_FOR_DESCRIPTIONS = 60
+
 
 def _describe(findings: "list[Finding]", indent: str = "") -> str:
     lines = [f"{indent}{f.severity}: {f.message}" + (f"\n{indent}  fix: {f.fix}" if f.fix else "") for f in findings]
@@ -69,7 +71,7 @@ def _check(name: str, inventory: "Inventory | None", settings: list[str], *, mus
     from orchestrator.findings import Finding
 
     try:
-        file = load_recipe(name, settings, inventory.listen if inventory else None)
+        file = load_recipe(name, settings, inventory)
         findings = file.warnings + read_assets(file, strict=False)[2]
         if inventory and must_fit:
             _ = Spec(name=file.name, recipe=file.recipe, inventory=inventory).nodes
@@ -93,11 +95,12 @@ def list_recipes(as_json: Json = False) -> None:
         from rich.table import Table
 
         table = Table(box=None, pad_edge=False)
-        for column in ("name", "engine", "nodes", "description"):
-            table.add_column(column.upper(), no_wrap=column != "description")
+        columns = ["name", "engine", "nodes", *["description"] * (console().width >= _ROOM_FOR_DESCRIPTIONS)]
+        for column in columns:
+            table.add_column(column.upper(), overflow="fold")
         for row in rows:
-            about = row["error"] or row["description"] or row["model"]
-            table.add_row(*(printable(str(cell or "-")) for cell in (row["name"], row["engine"], row["nodes"], about)))
+            cells = row | {"description": row["error"] or row["description"] or row["model"]}
+            table.add_row(*(printable(str(cells[column] or "-")) for column in columns))
         console().print(table)
 
 
@@ -158,8 +161,11 @@ def _write(output: Path, text: str, source: Path, *, force: bool) -> None:
         raise Refusal(f"{output} is the original.", "Give -o another path.", code="output_exists")
     if output.is_file() and not force and output.read_bytes() not in (b"", text.encode()):
         raise Refusal(f"{output} exists, and holds something else.", "Add --force to replace it.", code="output_exists")
-    output.parent.mkdir(parents=True, exist_ok=True)
-    output.write_text(text, encoding="utf-8")
+    try:
+        output.parent.mkdir(parents=True, exist_ok=True)
+        output.write_text(text, encoding="utf-8")
+    except OSError as error:
+        raise Refusal(f"Cannot write {output}: {error.strerror}.", "Give -o another path.", code="bad_file") from None
 
 
 class Format(StrEnum):

@@ -12,7 +12,7 @@ from orchestrator.config.document import read_document, refuse_duplicate
 from orchestrator.config.inventory import Inventory
 from orchestrator.config.lookup import config_dir, find, home_expanded, named_files
 from orchestrator.config.recipe import Recipe
-from orchestrator.config.rules import inventory_problems, recipe_problems
+from orchestrator.config.rules import inventory_problems, pairing_problems, recipe_problems
 from orchestrator.config.settings import apply_setting
 from orchestrator.config.shape import build
 from orchestrator.config.spec import File, Mod, Spec
@@ -98,8 +98,8 @@ def _lone_inventory(allow_example: bool) -> Path:
     return next(iter(found.values()))
 
 
-def load_recipe(name_or_path: str, settings: Sequence[str] = (), listen: str | None = None) -> RecipeFile:
-    """One of ours, or a community recipe converted on the way. `listen` is the inventory's, if there is one."""
+def load_recipe(name_or_path: str, settings: Sequence[str] = (), inventory: Inventory | None = None) -> RecipeFile:
+    """One of ours, or a community recipe converted on the way."""
     path = find("recipes", name_or_path)
     duplicates: list[tuple[Text, str]] = []
     tree = original = read_document(path, lambda key, first: duplicates.append((key, first)))
@@ -113,7 +113,7 @@ def load_recipe(name_or_path: str, settings: Sequence[str] = (), listen: str | N
 
         conversion = convert(path, original)
         tree = converted_tree(conversion, original)
-        notes = [*conversion.notes, *listen_notes(conversion.host, listen)]
+        notes = [*conversion.notes, *listen_notes(conversion.host, inventory.listen if inventory else None)]
         for key, first in duplicates:
             notes.append(Problem((key,), f"`{key}` at {key.where} replaces the one at {first}.", "", "import_dropped"))
     elif duplicates:
@@ -122,6 +122,8 @@ def load_recipe(name_or_path: str, settings: Sequence[str] = (), listen: str | N
         apply_setting(tree, setting)
     recipe = build(Recipe, tree)
     _refuse_first(recipe_problems(recipe), tree)
+    if inventory:
+        _refuse_first(pairing_problems(recipe, inventory), tree)
     warnings = [_warning(note, original) for note in notes] + [_warning(trap, tree) for trap in traps(recipe)]
     return RecipeFile(path, recipe, tree, warnings, conversion, notes)
 
@@ -158,7 +160,7 @@ def load_spec(
     recipe: str, inventory: Inventory, settings: Sequence[str] = (), *, strict: bool = True
 ) -> tuple[Spec, list[Finding]]:
     """Everything that a launch depends on, and the warnings to show before it."""
-    file = load_recipe(recipe, settings, inventory.listen)
+    file = load_recipe(recipe, settings, inventory)
     mods, patches, missing = read_assets(file, strict=strict)
     spec = Spec(name=file.name, recipe=file.recipe, inventory=inventory, mods=mods, patches=patches)
     return spec, [*file.warnings, *missing]

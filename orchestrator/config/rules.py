@@ -29,6 +29,8 @@ def recipe_problems(recipe: Recipe) -> Iterator[Problem]:
 def _model(recipe: Recipe) -> Iterator[Problem]:
     if not recipe.model_is_path and not HUB_NAME.fullmatch(recipe.model):
         fix = "Write `owner/name`, or a path on the nodes that starts with / or ~."
+        if recipe.model.startswith("."):
+            fix = "The nodes have no current folder: give the path there in full, starting with / or ~."
         yield Problem(("model",), f"{recipe.model!r} is neither a Hugging Face name nor a full path.", fix)
     if recipe.revision is not None and not re.fullmatch(r"(?!.*\.\.)\w[\w./-]*", recipe.revision):
         yield Problem(("revision",), f"{recipe.revision!r} is not a revision.", "Give a branch, a tag or a commit.")
@@ -124,6 +126,16 @@ def _group(recipe: Recipe, role: str, group: Group) -> Iterator[Problem]:
         yield Problem((role, "gpus"), message, "Change `gpus`, `servers` or `tp-size`.", "parallel_mismatch")
     if group.node and isinstance(recipe.nodes, tuple) and group.node not in recipe.nodes:
         yield Problem((role, "node"), f"{group.node} is not among the recipe's `nodes`.", "Add it there.")
+
+
+def pairing_problems(recipe: Recipe, inventory: Inventory) -> Iterator[Problem]:
+    """What is wrong only on this inventory."""
+    if recipe.engine == "sglang" and inventory.api_key:
+        for path, part in ((), recipe), (("prefill",), recipe.prefill), (("decode",), recipe.decode):
+            if part and "config" in part.args:
+                message = "SGLang takes one `config` file, and orchestrate uses it for the inventory's `api_key`."
+                fix = "Move that file's settings into `args`."
+                yield Problem((*path, "args", "config"), message, fix, "owned_flag")
 
 
 def inventory_problems(inventory: Inventory) -> Iterator[Problem]:

@@ -47,6 +47,7 @@ _FAMILIES = (
 _PER_NODE = re.compile(r"(NCCL|GLOO|TP)_SOCKET_IFNAME|NCCL_IB_HCA|UCX_NET_DEVICES|(VLLM|SGLANG)_HOST_IP|MASTER_ADDR")
 _SECRET = re.compile(r"(^|_)(TOKEN|API_KEY|SECRET|PASSWORD)$")
 _RISKY_FRACTION = 0.9
+_RELATIVE_PATH = re.compile(r"(models?|checkpoints?|weights)/.*|.*\.(gguf|safetensors)")
 
 
 def traps(recipe: Recipe) -> Iterator[Problem]:
@@ -55,6 +56,10 @@ def traps(recipe: Recipe) -> Iterator[Problem]:
     serving = recipe.args | (recipe.decode.args if recipe.decode else {})
     if recipe.engine != "llamacpp":
         yield from _parsers(recipe, serving)
+    if not recipe.model_is_path and ":" not in recipe.model and _RELATIVE_PATH.fullmatch(recipe.model):
+        message = f"{recipe.model} looks like a relative path, but is taken for a Hugging Face name."
+        fix = "For a path, give it as it is on the nodes, starting with / or ~."
+        yield Problem(("model",), message, fix, "relative_model")
     yield from _values(recipe.engine, recipe.args, ("args",))
     yield from _env(recipe, recipe.env, ("env",))
     for role, group in groups.items():

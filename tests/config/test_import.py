@@ -309,3 +309,22 @@ ANY = st.recursive(
 def test_any_value_under_any_key_is_converted_or_refused(keys, version):
     with contextlib.suppress(Refusal):
         assert theirs(**{"command": "vllm serve m", "recipe_version": version} | keys).recipe.engine == "vllm"
+
+
+def test_a_folded_command_keeps_its_flags():
+    recipe = theirs("vllm serve m \\ --port 9000 \\ -q fp8").recipe
+    assert (recipe.port, recipe.args) == (9000, {"-q": "fp8"})
+
+
+def test_a_size_that_a_config_file_may_hold_comes_from_the_defaults():
+    assert theirs("vllm serve m --config /c.yaml", defaults={"tensor_parallel": 2}).recipe.node_count == 2
+
+
+def test_weights_that_are_already_placed_are_served_under_their_name():
+    recipe = theirs("vllm serve {model}", model="acme/heron", cluster_config={"resolved_model_path": "/srv/h"}).recipe
+    assert (recipe.model, recipe.args) == ("/srv/h", {"served-model-name": "acme/heron"})
+
+
+def test_an_output_that_cannot_be_written_is_a_refusal():
+    result = cli("import", write("heron.yaml", VERSION_1), "-o", "heron.yaml/out.yaml")
+    assert result.exit_code == 2 and "Cannot write" in result.stderr

@@ -3,7 +3,7 @@
 import pytest
 
 from orchestrator.config.flags import parallel_size, tensor_parallel_size
-from orchestrator.config.load import load_inventory
+from orchestrator.config.load import load_inventory, load_spec
 from tests.config.support import BASE, loaded, recipe, refusal, write
 
 GROUPS = "prefill: {gpus: [0]}\ndecode: {gpus: [1]}\n"
@@ -161,6 +161,9 @@ def test_a_key_written_in_place_of_its_name_is_not_repeated():
         ("env.HF_TOKEN=abc env.MAX_TOKEN=4", ["secret_in_env"]),
         ("args.gpu-memory-utilization=0.95", ["memory_fraction"]),
         ("args.gpu-memory-utilization=0,8", ["memory_fraction"]),
+        ("model=models/heron", ["relative_model"]),
+        ("model=heron-Q4_K_M.gguf engine=llamacpp", ["relative_model"]),
+        ("model=/models/heron.gguf engine=llamacpp", []),
         ("args.enforce-eager=yes", ["switch_with_value"]),
         ("args.hf-overrides=\"{'a':1}\"", ["bad_json"]),
         ("model=a/Qwen3.8-27B args.reasoning-parser=qwen3 args.kwargs.reasoning_effort=high", ["bad_effort"]),
@@ -168,3 +171,13 @@ def test_a_key_written_in_place_of_its_name_is_not_repeated():
 )
 def test_traps(settings, codes):
     assert [warning.code for warning in loaded(BASE, *settings.split()).warnings] == codes
+
+
+def test_a_relative_model_path_is_refused():
+    assert "no current folder" in refusal(loaded, BASE, "model=./heron")
+
+
+def test_sglangs_config_file_is_refused_only_where_a_key_needs_it():
+    path = write("r.yaml", BASE.replace("vllm", "sglang") + "args: {config: /c.yaml}\n")
+    assert load_spec(path, inventory("nodes: [{name: a}]"))[0].recipe.args == {"config": "/c.yaml"}
+    assert "r.yaml:5: SGLang takes one" in refusal(load_spec, path, inventory("nodes: [{name: a}]\napi_key: KEY"))

@@ -75,7 +75,7 @@ def _convert(source: Source) -> Conversion:
         "ray": ray,
         "args": arguments.args,
         "env": _env(source, rendered, {"num_nodes": nodes, "model_revision": revision}) | call.env,
-        "mods": [str(mod) for mod in source.items("mods") + source.items("runtime_config.mods")],
+        "mods": list(dict.fromkeys(map(str, source.items("mods") + source.items("runtime_config.mods")))),
         "patches": patches,
         "before": [*hooks, *rendered.exports, *before],
         "after": hooks_of(source, "post_exec", template)[0],
@@ -118,10 +118,10 @@ def _nodes(source: Source, engine: str, arguments: Arguments, rendered: Rendered
         fewest = max(fewest, 2)
     if is_true(source.take("solo_only")) or mode == "solo":
         fewest = most = 1
-    hidden = any(word.text is None for word in arguments.late)
+    hidden = "config" in arguments.args or any(word.text is None for word in arguments.late)
     for flag, key in zip(size_flags(engine), ("tensor_parallel", "pipeline_parallel", "data_parallel"), strict=False):
         size = str(rendered.template.values.get(key))
-        # sparkrun passes SGLang's dp-size itself. Other sizes may hide in words that only the container can expand.
+        # sparkrun passes SGLang's dp-size itself. Other sizes may hide in a file, or in words that bash expands.
         if (hidden or flag == "dp-size") and is_count(size) and size != "1" and flag not in arguments.args:
             arguments.args[flag] = str(rendered.template.get(key))
     nodes = gpus = parallel_size(engine, arguments.args)

@@ -44,6 +44,10 @@ def model_of(source: Source, arguments: Arguments, volumes: list[str]) -> tuple[
         model = named
     elif named and named.partition(":")[0] != given.partition(":")[0]:
         source.note("model", "import_model", f"`model` says {named}, but the command serves {given}, which is kept.")
+    if model == named and (placed := source.text("cluster_config.resolved_model_path")):
+        model, pin = placed, ""
+        message = f"The recipe says that the weights are already in {placed}, so that path is served."
+        source.note("cluster_config", "import_model", message, f"To download them instead, set `model: {named}`.")
     if not model:
         raise source.refusal("model", "The recipe names no model.", "Add `model: OWNER/NAME`.")
     if (quant := _QUANT.search(file)) and HUB_NAME.fullmatch(model) and ":" not in model:

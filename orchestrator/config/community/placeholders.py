@@ -97,8 +97,8 @@ class Template:
 
 
 def mend_continuations(text: str) -> str:
-    """Spaces after a backslash are invisible, and would end the command there."""
-    return re.sub(r"\\[ \t]+\n", "\\\\\n", text)
+    """Spaces after a backslash are invisible, and would end the command there. YAML's `>` puts the next flag there."""
+    return re.sub(r" \\ +(?=--?[A-Za-z])", " ", re.sub(r"\\[ \t]+\n", "\\\\\n", text))
 
 
 def collapse_braces(value: object) -> object:
