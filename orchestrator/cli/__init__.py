@@ -3,8 +3,11 @@
 import io
 import sys
 
+from orchestrator.startup import hurry
+
 
 def main() -> None:
+    hurry()
     from orchestrator.cli.app import app
 
     if isinstance(sys.stdout, io.TextIOWrapper):

@@ -3,7 +3,6 @@
 It greets before it imports anything slow, so that the first call crosses the link meanwhile.
 """
 
-import gc
 import json
 import os
 import queue
@@ -14,6 +13,8 @@ import time
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
+
+from orchestrator.startup import hurry
 
 GREETING = b"orchestrate-ready:"
 HEARTBEAT_SECONDS = 5
@@ -37,8 +38,7 @@ def main() -> None:
     # What this process starts with `sys.executable` must find our libraries, not those that a login script names.
     for name in ("PYTHONPATH", "PYTHONHOME"):
         os.environ.pop(name, None)
-    # Imports make many objects and no garbage, and would set off a collection every 700.
-    gc.set_threshold(50_000)
+    hurry()
     signal.signal(signal.SIGINT, signal.default_int_handler)
     writing = threading.Lock()
     waiting: queue.SimpleQueue[bytes] = queue.SimpleQueue()

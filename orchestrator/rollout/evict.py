@@ -15,10 +15,10 @@ from orchestrator.records.state import load_state
 from orchestrator.records.store import Record
 from orchestrator.rollout import stops
 from orchestrator.rollout.assess import Assessment, memory_needed
+from orchestrator.rollout.commands import program
 from orchestrator.rollout.context import Context
 from orchestrator.rollout.logs import SavedLog, read_log_within
 from orchestrator.rollout.waiting import poll
-from orchestrator.rollout.workloads import program
 from orchestrator.text import Redactor, gib
 
 _SAVED_LINES = 20_000

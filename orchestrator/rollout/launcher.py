@@ -14,7 +14,7 @@ def write_launcher() -> Path:
 # format 1
 python={shlex.quote(sys.executable)}
 [ -x "$python" ] || python=$1
-exec "$python" -P -m orchestrator.rollout.repair
+exec "$python" -P -m orchestrator.rollout repair
 """
     if not path.exists() or path.read_text(errors="replace") != text:
         write_atomically(path, text)

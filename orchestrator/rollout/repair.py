@@ -2,7 +2,6 @@
 
 import os
 import time
-from contextlib import suppress
 from datetime import UTC, datetime
 
 from orchestrator import readiness
@@ -30,7 +29,7 @@ from orchestrator.text import authority, printable
 _PULSE_SECONDS = 30
 
 
-def look_after(name: str) -> None:
+def look_after(name: str, control: Control) -> None:
     """Looks without the lock, so that people are never kept waiting by a look, and takes it only to act."""
     state = load_state()
     deployment, every = state.of(name), state.repair_every or 30
@@ -55,7 +54,7 @@ def look_after(name: str) -> None:
         with lock:
             if load_state().of(name) != deployment:
                 return
-            control = listen_for_signals()
+            listen_for_signals(control)
             _sign(lock, name, None)
             change_deployment(name, **decision.changes)
             if decision.action == "park":
@@ -72,8 +71,6 @@ def look_after(name: str) -> None:
                 _relaunch(name, deployment, spec, decision, lock, control, cluster)
             if decision.action:
                 print(printable(f"{name}: {decision.action}: {decision.reason}"), flush=True)
-            if control.requested:
-                raise SystemExit
 
 
 def _activity_behind_router(spec: Spec, cluster: Cluster, seen: Seen, key: str | None) -> str | None:
@@ -139,16 +136,10 @@ def _add_cause(record: Record, report: Report, name: str) -> None:
 
 
 def main() -> None:
+    control = Control()
     for name in [] if current_holder() else load_state().wanted:
         try:
-            if load_state().of(name).wanted:
-                look_after(name)
+            if load_state().of(name).wanted and not control.requested:
+                look_after(name, control)
         except OrchestrateError as error:
             print(printable(f"{name}: {error.message} {error.fix}"), flush=True)
-
-
-if __name__ == "__main__":
-    with suppress(SystemExit):
-        main()
-    # Threads that are still waiting on a hung server must not keep the process alive.
-    os._exit(0)

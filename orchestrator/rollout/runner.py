@@ -2,7 +2,6 @@
 
 import os
 import signal
-import sys
 import time
 from collections.abc import Mapping
 from contextlib import suppress
@@ -22,13 +21,11 @@ from orchestrator.rollout.aftercare import notify
 from orchestrator.rollout.run import Control, Rollout
 
 
-def listen_for_signals() -> Control:
-    control = Control()
+def listen_for_signals(control: Control) -> None:
     # A shutdown sends SIGTERM too, and must not be taken for the wish to stay down.
     for number in (signal.SIGTERM, signal.SIGINT, CANCEL):
         signal.signal(number, lambda received, _: control.request_stop(cancel=received == CANCEL))
     signal.pthread_sigmask(signal.SIG_UNBLOCK, (signal.SIGTERM, CANCEL))
-    return control
 
 
 def replay(
@@ -109,14 +106,9 @@ def _publish(record: Record, report: Report, spec: Spec, secrets: Mapping[str, s
 
 
 def main(number: int, lock_descriptor: int) -> None:
-    control, record = listen_for_signals(), Record(number)
+    control, record = Control(), Record(number)
+    listen_for_signals(control)
     with Lock(lock_descriptor) as lock, Cluster(record.spec().inventory, state_dir()) as cluster:
         carry_out(record, cluster, lock, control)
         with suppress(OrchestrateError):
             prune(load_state().needed_records)
-
-
-if __name__ == "__main__":
-    main(int(sys.argv[1]), int(sys.argv[2]))
-    # Threads that an interrupt left waiting on a node must not keep the process alive.
-    os._exit(0)

@@ -107,7 +107,7 @@ def _detach(lock: Lock, job: Job, spec: Spec, secrets: Mapping[str, str], doing:
     try:
         with (record.folder / "runner.log").open("wb") as errors:
             runner = subprocess.Popen(
-                [sys.executable, "-P", "-m", "orchestrator.rollout.runner", str(record.number), str(lock.descriptor)],
+                [sys.executable, "-P", "-m", "orchestrator.rollout", "run", str(record.number), str(lock.descriptor)],
                 stdin=subprocess.DEVNULL,
                 stdout=errors,
                 stderr=errors,

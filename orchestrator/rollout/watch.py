@@ -104,7 +104,8 @@ class Watch:
             return False
         facts = gather(shell, brief=True)
         instance = next((found for found in facts.instances if found.handle == rank.handle), None)
-        if (instance and instance.running) or (rank.runtime == "docker" and facts.containers is None):
+        unknown = rank.runtime == "docker" and facts.containers is None
+        if self._done.is_set() or unknown or (instance and instance.running):
             return False
         self.exits[rank.name] = code = instance.exit_code if instance else None
         self._journal.note("is gone" if code is None else f"exited with status {code}", rank.name)

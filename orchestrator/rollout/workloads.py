@@ -8,8 +8,6 @@ from orchestrator.rollout import commands
 from orchestrator.rollout.commands import program
 from orchestrator.rollout.owners import ProcessTable
 
-__all__ = ["ProcessTable", "Workload", "model_servers", "program"]
-
 
 @dataclass(frozen=True)
 class Workload:

@@ -12,12 +12,15 @@ import pytest
 from tests.lab import demo
 from tests.lab.rig import engines, rootfs, wait_for
 from tests.lab.rig.cache import cache_dir
+from tests.lab.rig.shell import start_time
 
 STRANGER = 54321
 
 
 def processes_of(uid):
-    return subprocess.run(["pgrep", "-U", str(uid)], capture_output=True, text=True).stdout.split()
+    """Without the dead, which a machine's init may be slow to reap."""
+    listed = subprocess.run(["pgrep", "-U", str(uid)], capture_output=True, text=True).stdout.split()
+    return [int(pid) for pid in listed if start_time(int(pid))]
 
 
 @pytest.mark.skipif(sys.platform != "linux" or os.geteuid() != 0, reason="becoming another user needs root")
@@ -44,7 +47,7 @@ def test_the_demo_runs_as_an_ordinary_user_beside_a_model_server_that_survives()
                 assert "READY" in done.stdout
                 assert "warning: no network namespace" not in done.stdout
                 assert "node-b: joining" in done.stderr
-                assert processes_of(STRANGER) == [str(decoy.pid)]
+                assert processes_of(STRANGER) == [decoy.pid]
             finally:
                 decoy.kill()
     assert [path for path in Path("/tmp").iterdir() if path.lstat().st_uid == STRANGER] == []

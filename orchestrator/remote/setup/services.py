@@ -9,7 +9,9 @@ from orchestrator.config.inventory import Keep
 from orchestrator.errors import Refusal
 from orchestrator.nodes import sudo
 from orchestrator.nodes.facts import Facts
-from orchestrator.rollout.workloads import ProcessTable, model_servers, program
+from orchestrator.rollout.commands import program
+from orchestrator.rollout.owners import ProcessTable
+from orchestrator.rollout.workloads import model_servers
 from orchestrator.text import GIB
 
 _OTHER = "holds the GPU"

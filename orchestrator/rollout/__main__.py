@@ -1,0 +1,18 @@
+"""The processes that nobody waits for: `run NUMBER LOCK_DESCRIPTOR`, a detached rollout, and `repair`, one look."""
+
+import os
+import sys
+
+from orchestrator.startup import hurry
+
+hurry()
+if sys.argv[1] == "run":
+    from orchestrator.rollout import runner
+
+    runner.main(int(sys.argv[2]), int(sys.argv[3]))
+else:
+    from orchestrator.rollout import repair
+
+    repair.main()
+# Threads that are still waiting on a lost node or a hung server must not keep the process alive.
+os._exit(0)
