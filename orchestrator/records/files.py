@@ -34,10 +34,15 @@ def disk_full() -> OrchestrateError:
 
 def keep_reserve() -> None:
     """Sets space aside, so that a disk that fills up can still take a report and an order to stay down."""
-    reserve = state_dir() / "reserve"
-    if not reserve.exists():
+    for reserve in _reserves():
         with suppress(OSError):
-            reserve.write_bytes(os.urandom(_RESERVE_BYTES))
+            if not reserve.exists():
+                reserve.write_bytes(os.urandom(_RESERVE_BYTES))
+
+
+def _reserves() -> tuple[Path, Path]:
+    # The records may be on a disk of their own.
+    return state_dir() / "reserve", state_dir() / "records/.reserve"
 
 
 def write_atomically(path: Path, text: str) -> None:
@@ -56,7 +61,8 @@ def write_atomically(path: Path, text: str) -> None:
                 raise
             if last_try:
                 raise disk_full() from None
-            (state_dir() / "reserve").unlink(missing_ok=True)
+            for reserve in _reserves():
+                reserve.unlink(missing_ok=True)
     temporary.replace(path)
     folder = os.open(path.parent, os.O_RDONLY)
     try:

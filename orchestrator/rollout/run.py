@@ -151,6 +151,10 @@ class Rollout:
         name, verdict, context = self.spec.name, outcome.verdict, prepared.context
         of_no_use = verdict in ("failed", "cancelled")
         if not self.owns_ranks and (of_no_use or (self.job.trigger == "check" and verdict != "ready")):
+            # It only looked, so the ranks stay and an earlier rollout still describes them.
+            if verdict != "cancelled":
+                with suppress(OrchestrateError):
+                    change_deployment(name, verdict=verdict)
             return ()
         findings: list[Finding] = []
         try:

@@ -328,7 +328,11 @@ def test_full_disk(lab):
         assert ([row["number"] for row in history["rollouts"]], codes(history, "warning")) == ([2], ["damaged_record"])
         assert run_json(lab, "down")["stopped"] == ["chat"]
         lab.head.run(f"rm {records}/filler")
-        assert up(lab)["number"] == 3
+        with lab.orchestrate_popen("up", "chat", "--set", "env.FAST_LOAD_SECONDS=2", "--json") as client:
+            assert any("watch" in line for line in client.stderr)
+            lab.head.run(f"cat /dev/zero >{records}/filler", check=False)
+            report = json.loads(client.communicate()[0])
+        assert (report["number"], report["verdict"]) == (3, "ready")
     finally:
         lab.head.run(f"umount --lazy {records}", "root")
 

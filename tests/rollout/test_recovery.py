@@ -110,7 +110,7 @@ def worlds(tmp_path, monkeypatch):
             (staging, "stage", lambda *_, **__: (Pins(), [])),
             (staging, "protect_images", lambda *_: None),
             (readiness, "take_pulse", lambda *_: pulse),
-            (repair, "listen_for_signals", run.Control),
+            (repair, "listen_for_signals", lambda control: None),
             (triage, "decide", lambda deployment, look, hang_after, _: decide(deployment, look, hang_after, every=0)),
             (os, "fsync", lambda _: None),
         ):
