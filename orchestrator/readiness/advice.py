@@ -185,7 +185,7 @@ def fix_for(session: Session, code: str) -> str:
 
 def finding_for(session: Session, fault: Fault, severity: Severity, probe: str) -> Finding:
     advice, redact, client = ADVICE[fault.code], session.redact, session.client
-    message = clip(fault.message, redact, 500)
+    message = " ".join(clip(fault.message, redact, 400).split())
     if not message.endswith(".") and (fault.said or not fault.reply or not fault.reply.failure):
         message += f": {json.dumps(clip(fault.said.strip(), redact, 150), ensure_ascii=False)}"
     with_key = bool(client.api_key) and fault.code != "key_not_enforced"

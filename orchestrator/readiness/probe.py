@@ -9,7 +9,16 @@ from orchestrator.findings import Finding, Severity
 from orchestrator.readiness.advice import finding_for
 from orchestrator.readiness.expectations import keeps_thoughts_inline
 from orchestrator.readiness.families import split_thoughts
-from orchestrator.readiness.reading import Fault, garbage, misrouting, rerouted, starved, thoughts_loop, transport_fault
+from orchestrator.readiness.reading import (
+    Fault,
+    garbage,
+    misrouting,
+    rerouted,
+    starved,
+    thoughts_loop,
+    transport_fault,
+    unparsable_garbage,
+)
 from orchestrator.readiness.reply import Reply
 from orchestrator.readiness.server import CHAT
 from orchestrator.readiness.session import Request, Session
@@ -238,7 +247,7 @@ class Probe:
         reply = self.send(request)
         while reply.status in (400, 422) and _TOO_LONG.search(reply.error) and reply.budget > 32:
             reply = self.send(request := replace(request, max_tokens=reply.budget // 2))
-        fault = transport_fault(reply)
+        fault = unparsable_garbage(request.question, reply) or transport_fault(reply)
         if fault and fault.code == "server_error" and not self.session.hiccups and reply.pieces <= reply.budget:
             reply = self.send(request)
             if reply.failure == "unreachable":
@@ -248,6 +257,8 @@ class Probe:
                 self.session.hiccups += 1
                 fault.message = f"Not repeated when asked again. {fault.message}"
                 self.note(fault, "warning")
-        if fault := transport_fault(reply) or garbage(request.question, reply):
+        if fault := (
+            unparsable_garbage(request.question, reply) or transport_fault(reply) or garbage(request.question, reply)
+        ):
             raise fault
         return reply

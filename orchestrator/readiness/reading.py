@@ -1,5 +1,6 @@
 """Naming what is wrong with one reply. Each question is put only once the earlier ones are settled."""
 
+import re
 from dataclasses import replace
 
 from orchestrator.readiness.degenerate import loop_period, noise, word_salad
@@ -19,6 +20,7 @@ from orchestrator.readiness.session import Request, Session
 # Markers, channel headers and the end token are generated but never returned.
 UNSEEN_TOKENS = 24
 SHORT_LOOP = 24
+_UNPARSED = re.compile(r"Failed to parse input at pos \d+: (.*)", re.DOTALL)
 
 
 class Fault(Exception):
@@ -58,6 +60,19 @@ def garbage(question: Question, reply: Reply) -> Fault | None:
     if question in KNOWN and word_salad(answer) and (reply.ran_out or missed):
         return Fault("garbage_output", "The answer is a string of unrelated words", reply, answer)
     return None
+
+
+def unparsable_garbage(question: Question, reply: Reply) -> Fault | None:
+    """llama.cpp answers with an error when its parser cannot read the model's output, and quotes that output."""
+    if not (quoted := _UNPARSED.search(reply.error)):
+        return None
+    # A parser that trips over sound text is the server's fault, so the text has to be degenerate on its own.
+    generated = replace(reply, failure=None, content=reply.reasoning + reply.content + quoted[1], reasoning="")
+    if quoted[1].count("\ufffd") > 1:  # One can be a character that the budget cut in half.
+        return Fault(
+            "garbage_output", "The model wrote broken bytes, which the server cannot parse", generated, quoted[1]
+        )
+    return garbage(question, generated)
 
 
 def thoughts_loop(reply: Reply) -> bool:

@@ -1,7 +1,9 @@
 """The probes against real engines, healthy and made to fail."""
 
+import array
 import json
 import os
+import random
 import signal
 import subprocess
 import sys
@@ -169,6 +171,17 @@ def test_random_weights(model, tmp_path):
         readiness = orchestrator.probe(URL, budget=128)
     assert found(readiness) == ["error garbage_output"]
     assert of_no_use(readiness)
+
+
+def test_shuffled_weights_that_trip_llamacpps_parser(tmp_path):
+    whole = (engines.TOY / "toy.gguf").read_bytes()
+    start = len(whole) - 1_800_000  # All but the header and the first few embeddings.
+    weights = array.array("f", whole[start:])
+    random.Random(0).shuffle(weights)
+    (tmp_path / "toy.gguf").write_bytes(whole[:start] + weights.tobytes())
+    with serving("llamacpp", tmp_path, {"seed": 1}, model=tmp_path):
+        readiness = orchestrator.probe(URL, budget=128)
+    assert found(readiness) == ["error garbage_output"], readiness.findings
 
 
 @slow

@@ -215,6 +215,14 @@ USELESS = {
     "random words": (lambda asked, said: Said(salad("bcdfgklmaeiou")), "garbage_output"),
     "wrong answers": (lambda asked, said: said.but(content="It is 19, in Lyon."), "wrong_answer"),
     "empty answers": (lambda asked, said: Said(), "wrong_answer"),
+    "garbage quoted in a parser's error": (
+        lambda asked, said: error(500, "Failed to parse input at pos 0: " + "x\x07\ufffd" * 40),
+        "garbage_output",
+    ),
+    "sound text quoted in a parser's error": (
+        lambda asked, said: error(500, "Failed to parse input at pos 0: It is 9."),
+        "server_error",
+    ),
     "dead": (lambda asked, said: error(500, "EngineCore encountered an issue."), "server_error"),
     "dead, said with a 400": (lambda asked, said: error(400, "EngineCore encountered an issue."), "server_error"),
     "dies after a few requests": (lambda asked, said: error(500, "dead") if asked.number > 8 else said, "server_error"),
