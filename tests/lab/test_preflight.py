@@ -136,7 +136,7 @@ def test_doctor_checks_what_is_there_and_copies_nothing(serving):
 
 
 def test_no_engine_is_imported_without_memory_to_spare(serving):
-    serving.recipe("next", "vllm", args={"gdn-decode-kernal": "b12x"})
+    serving.recipe("next", "vllm", args={"max-num-seqs": 7})
     serving.head.set_meminfo(available=2 * GIB)
     try:
         findings = run_json(serving, "doctor", "next")["findings"]
@@ -152,6 +152,20 @@ def test_a_good_recipe_draws_no_finding_and_is_tried_once(serving, kind):
     first, second = (serving.orchestrate("doctor", "next", "--json", check=True) for _ in range(2))
     assert json.loads(first.stdout)["findings"] == json.loads(second.stdout)["findings"] == []
     assert ("Trying" in first.stderr, "Trying" in second.stderr) == (True, False)
+
+
+@pytest.mark.parametrize("kind", ["vllm", pytest.param("sglang", marks=pytest.mark.slow)])
+def test_without_memory_a_flag_is_judged_by_an_earlier_trial(serving, kind):
+    serving.recipe("next", kind, args={"max-model-len" if kind == "vllm" else "context-length": 500})
+    run_json(serving, "doctor", "next")
+    serving.recipe("next", kind, args={"trust-remote-cod3": True})
+    serving.head.set_meminfo(available=2 * GIB)
+    try:
+        findings = run_json(serving, "doctor", "next", expect=2)["findings"]
+    finally:
+        serving.head.set_meminfo()
+    [said] = [finding["message"] for finding in findings if finding["code"] == "unknown_flag"]
+    assert "The nearest is --trust-remote-code." in said
 
 
 @pytest.mark.slow

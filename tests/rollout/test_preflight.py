@@ -1,6 +1,7 @@
 """Pre-flight's judgements on made-up nodes, and its trials on this machine."""
 
 import json
+import sys
 from dataclasses import replace
 
 import pytest
@@ -9,7 +10,7 @@ from hypothesis import strategies as st
 
 from orchestrator.config.inventory import Inventory, Node
 from orchestrator.config.recipe import Recipe
-from orchestrator.config.spec import Spec
+from orchestrator.config.spec import Pins, Spec, Weights
 from orchestrator.nodes.facts import Facts, Gpu, Interface, Process, RdmaDevice
 from orchestrator.nodes.shell import Completed
 from orchestrator.rollout.layout import lay_out
@@ -90,6 +91,15 @@ def test_logging_out_matters_only_to_a_container_run_as_the_user():
 def test_mtu_is_compared_on_each_twin(mtus, expected):
     _, ranks, facts = planned({"a": spark("a"), "b": spark("b", mtus)})
     assert verdicts(network.mtu(list(zip(NODES, facts.values(), ranks, strict=True)))) == expected
+
+
+def test_an_mtu_mismatch_does_not_refuse_a_replay(tmp_path, monkeypatch):
+    monkeypatch.setattr("orchestrator.rollout.preflight._check_node", lambda *_: ())
+    spec, ranks, facts = planned({"a": spark("a"), "b": spark("b", (9000, 1500))})
+    recorded = spec.model_copy(update={"pins": Pins(weights={"a": Weights(path="/m", mounts=())})})
+    context, plan = replace(context_for(tmp_path, "/m"), facts=facts), Plan(deployment="chat", endpoint="", ranks=ranks)
+    assert verdicts(check_nodes(replace(context, spec=spec), plan)) == ["error mtu_mismatch"]
+    assert verdicts(check_nodes(replace(context, spec=recorded), plan)) == ["warning mtu_mismatch"]
 
 
 def test_a_dead_link_a_firewall_and_a_lost_address_differ():
@@ -259,3 +269,56 @@ def test_a_pass_is_cached_until_what_it_depends_on_changes(tmp_path):
     [entry] = (tmp_path / "a/state/checks").glob("trial-*")
     entry.write_text(json.dumps({**json.loads(entry.read_text()), "format": 2}))
     assert check({}) == ([], 3)
+
+
+@pytest.mark.parametrize(
+    ("words", "strange"),
+    [
+        (["--max_len", "1", "--max", "--config.a_b=1", "--config=--x", "-O3", "--", "--as a value"], []),
+        (["--max-lenn=1", "--konfig.a=1"], ["--max-lenn", "--konfig"]),
+    ],
+)
+def test_only_a_flag_that_no_spelling_explains_is_strange(words, strange):
+    assert answers.strange_flags(words, ["--max-len", "--config"]) == strange
+
+
+SMALL_VLLM = """
+import argparse
+from vllm.entrypoints.cli.serve import ServeSubcommand
+
+def main():
+    parser = argparse.ArgumentParser()
+    serve = parser.add_subparsers().add_parser("serve")
+    serve.add_argument("model_tag")
+    for flag in ("host port served-model-name max-model-len reasoning-parser enable-auto-tool-choice").split():
+        serve.add_argument("--" + flag)
+    ServeSubcommand.cmd(parser.parse_args())
+"""
+
+
+def test_without_memory_a_flag_is_judged_by_an_earlier_trial(tmp_path):
+    files = {
+        "bin/vllm": f"#!{sys.executable}\nfrom vllm.entrypoints.cli.main import main\n",
+        "code/vllm/entrypoints/cli/main.py": SMALL_VLLM,
+        "code/vllm/entrypoints/cli/serve.py": "class ServeSubcommand:\n    validate = None\n",
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    (tmp_path / "bin/vllm").chmod(0o755)
+
+    def ask(args, available, **env):
+        keys = {"nodes": 1, "gpus": 0, "process": {"venv": str(tmp_path)}, "args": args}
+        context = context_for(tmp_path, "~/m", env={"PYTHONPATH": f"{tmp_path}/code", **env}, **keys)
+        facts = {"a": replace(context.facts["a"], memory={"MemAvailable": available})}
+        ranks = plan_ranks(context.spec, lay_out(context.spec, facts, {}), facts, set(), 1)
+        return engine.ask_engines(replace(context, facts=facts), ranks, {})
+
+    mistyped, unknown = {"max-model-lne": "9"}, ["warning check_unknown"]
+    assert verdicts(ask(mistyped, GIB // 2)) == unknown
+    assert ask({}, 100 * GIB) == []
+    assert verdicts(ask({"max-model-len": "9"}, 2 * GIB)) == unknown
+    found = ask(mistyped, 2 * GIB)
+    assert verdicts(found) == [*unknown, "error unknown_flag"]
+    assert "The nearest is --max-model-len." in found[1].message
+    assert verdicts(ask(mistyped, GIB // 2, VLLM_PLUGINS="more")) == unknown

@@ -26,13 +26,29 @@ class Rejected(BaseException):
     """Not an Exception, so that no handler of the engine's takes it."""
 
 
-def say(key: str, value: object = "") -> None:
+def say(key: str, value: object = "", most: int = 3000) -> None:
     sys.stdout.flush()
-    os.write(1, f"\n{TAG}{key} {' '.join(str(value).split())[:3000]}\n".encode(errors="replace"))
+    os.write(1, f"\n{TAG}{key} {' '.join(str(value).split())[:most]}\n".encode(errors="replace"))
 
 
 def reject(_: argparse.ArgumentParser, message: str) -> NoReturn:
     raise Rejected(message)
+
+
+def note_options() -> set[str]:
+    """The set fills with the flags of each parser that refuses any other."""
+    options: set[str] = set()
+    parse = argparse.ArgumentParser.parse_args
+
+    def noting(parser: argparse.ArgumentParser, *args: Any, **keywords: Any) -> Any:
+        options.update(parser._option_string_actions)
+        for action in parser._actions:
+            if isinstance(action, argparse._SubParsersAction) and "serve" in action.choices:
+                options.update(action.choices["serve"]._option_string_actions)
+        return parse(parser, *args, **keywords)
+
+    argparse.ArgumentParser.parse_args = noting  # type: ignore[method-assign, assignment]
+    return options
 
 
 def parse_vllm(command: list[str]) -> Any:
@@ -115,12 +131,14 @@ def main(engine: str, command: list[str], has_model: bool, ray: bool) -> None:
         return
     ask = {"vllm": ask_vllm, "sglang": ask_sglang, "router": ask_router}[engine]
     argparse.ArgumentParser.error = reject  # type: ignore[method-assign, assignment]
+    options = note_options()
     try:
         ask(command, has_model)
     except Rejected as error:
         say("rejected", error)
     except (Exception, SystemExit) as error:  # noqa: BLE001 - the head decides which are certain.
         say("raised", f"{type(error).__name__}: {error}")
+    say("options", " ".join(sorted(options)), most=1_000_000)
 
 
 if __name__ == "__main__":

@@ -34,9 +34,11 @@ def check_nodes(context: Context, plan: Plan) -> list[Finding]:
     # A link that is known to be down needs no knocking, which would only wait and then say so again.
     live = [node for node in linked if all(found.severity != "error" for found in ends[node.name])]
     found = each(nodes, lambda name: list(_check_node(context, nodes[name], ranks[name], live)))
+    # Before staging, only a recorded spec has pins.
+    replaying = bool(context.spec.pins.weights)
     return [
         *(finding for name in nodes for finding in (*ends.get(name, ()), *found[name])),
-        *network.mtu([(node, context.facts[node.name], ranks[node.name][0]) for node in live]),
+        *network.mtu([(node, context.facts[node.name], ranks[node.name][0]) for node in live], replaying=replaying),
     ]
 
 

@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 from orchestrator.findings import Finding
 from orchestrator.nodes.shell import Completed
@@ -97,6 +97,22 @@ def judge(rank: Rank, world: str, answers: Answers) -> Iterator[Finding]:
         yield unknown(node, "the flags and the architecture", answers["unasked"])
     if not {"finished", "missing"} & set(answers):
         yield unknown(node, "the model" if "flags" in answers else "the flags", "the engine ended or ran out of time")
+
+
+def strange_flags(command: Sequence[str], options: Sequence[str]) -> list[str]:
+    """Long flags that are not among a parser's, even as an abbreviation, with underscores or with a JSON field."""
+    known = [option.replace("_", "-") for option in options]
+    flags = [found[0] for word in command if " " not in word and (found := re.match(r"--[^=.]+", word))]
+    return [flag for flag in flags if not any(option.startswith(flag.replace("_", "-")) for option in known)]
+
+
+def judge_from_memory(rank: Rank, world: str, options: Sequence[str]) -> Iterator[Finding]:
+    """`options` are the flags that an earlier trial found in this world."""
+    # That one hands the command to another program, with flags of its own.
+    if options and "--omni" not in rank.command:
+        for flag in strange_flags(rank.command, options):
+            nearest = "".join(f" The nearest is {one}." for one in difflib.get_close_matches(flag, options, n=1))
+            yield _error("unknown_flag", rank.node, f"{world} had no {flag} when it was last tried.{nearest}")
 
 
 def _raised(node: str, world: str, answers: Answers) -> Finding:

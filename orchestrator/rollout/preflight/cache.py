@@ -10,9 +10,9 @@ from pathlib import Path
 FORMAT = 1
 
 
-def entry(state: Path, *depends_on: object) -> Path:
+def entry(state: Path, *depends_on: object, kind: str = "trial") -> Path:
     digest = hashlib.sha256(json.dumps(depends_on, sort_keys=True).encode()).hexdigest()
-    return state / "checks" / f"trial-{digest[:32]}.json"
+    return state / "checks" / f"{kind}-{digest[:32]}.json"
 
 
 def load(path: Path) -> dict[str, str] | None:

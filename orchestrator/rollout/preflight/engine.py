@@ -85,7 +85,8 @@ def _question(context: Context, rank: Rank, place: Place | None, *, imports: boo
     return [*words, "python", source("examine"), json.dumps(question)]
 
 
-def _entry(context: Context, rank: Rank, place: Place | None, question: list[str]) -> Path:
+def _entries(context: Context, rank: Rank, place: Place | None, question: list[str]) -> tuple[Path, Path]:
+    """Where this trial's answers are kept, and the list of the engine's flags, which holds for any model and `args`."""
     spec, facts, installed = context.spec, context.facts[rank.node], rank.image
     if spec.recipe.process:
         venv = on_node(spec.recipe.process.venv or "", facts)
@@ -94,7 +95,11 @@ def _entry(context: Context, rank: Rank, place: Place | None, question: list[str
     changes = spec.model_dump(mode="json", include={"mods", "patches"})
     world = [installed, rank.docker_options, env, rank.files.get("prepare.sh"), changes]
     machine = [rank.node, facts.kernel, [gpu.uuid for gpu in facts.gpus or ()]]
-    return cache.entry(context.state, question, world, machine, place and [place.files, place.config])
+    setting = spec.recipe.model_dump(mode="json", include={"engine", "container", "env", "before"})
+    return (
+        cache.entry(context.state, question, world, machine, place and [place.files, place.config]),
+        cache.entry(context.state, rank.role == "router", installed, changes, setting, kind="flags"),
+    )
 
 
 def _ask(context: Context, rank: Rank, place: Place | None, at_once: int) -> tuple[answers.Answers, list[Finding]]:
@@ -105,13 +110,16 @@ def _ask(context: Context, rank: Rank, place: Place | None, at_once: int) -> tup
     available = context.facts[node].memory.get("MemAvailable", _TO_IMPORT * at_once) // at_once
     try:
         question = _question(context, rank, place, imports=imports)
-        entry = _entry(context, rank, place, question)
+        entry, flags_entry = _entries(context, rank, place, question)
         if (said := cache.load(entry)) is not None:
             return said, list(answers.judge(rank, world, said))
         findings = []
         if available < (_TO_IMPORT if imports or modified else _TO_START):
             why = f"only {gib(available)} of memory is available, and the model that serves may need it"
             findings.append(unknown(node, "the flags and the architecture" if imports else "the image", why))
+            if imports:
+                options = (cache.load(flags_entry) or {}).get("options", "").split()
+                findings += answers.judge_from_memory(rank, world, options)
             if modified or available < _TO_START:
                 return {}, findings
             question = _question(context, rank, place, imports=False)
@@ -123,6 +131,11 @@ def _ask(context: Context, rank: Rank, place: Place | None, at_once: int) -> tup
     said = answers.read_answers(redact(done.output))
     if "started" not in said:
         return {}, [answers.could_not_start(rank, Completed(done.status, redact(done.output), redact(done.errors)))]
+    # Redaction could mangle a flag's name, and a list that lacks a flag which was just accepted is not whole.
+    listed = said.pop("options", "")
+    is_whole = listed == answers.read_answers(done.output).get("options")
+    if "flags" in said and is_whole and not answers.strange_flags(rank.command, listed.split()):
+        cache.save(flags_entry, {"options": listed})
     judged = list(answers.judge(rank, world, said))
     # An error is asked about again each time, since its cure may lie outside what the entry depends on.
     if answers.is_settled(said) and not errors_in(judged) and not findings:

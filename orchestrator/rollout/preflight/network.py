@@ -83,7 +83,9 @@ def _subnets(interface: Interface) -> set[ipaddress.IPv4Network]:
     return {ipaddress.IPv4Interface(address).network for address in interface.addresses if ":" not in address}
 
 
-def mtu(ends: Sequence[tuple[Node, Facts, Rank]]) -> Iterator[Finding]:
+def mtu(ends: Sequence[tuple[Node, Facts, Rank]], *, replaying: bool = False) -> Iterator[Finding]:
+    """A hang is likely and not certain, so a replay, whose recipe nobody can add a waiver to, is only warned."""
+
     def used(node: Node, facts: Facts, rank: Rank) -> list[tuple[Interface, bool]]:
         rdma, own = set(_devices(rank, facts).values()), facts.interface_with(node.interconnect or "")
         return [(i, i.name in rdma) for i in facts.interfaces or () if i.name in rdma or i == own]
@@ -97,7 +99,8 @@ def mtu(ends: Sequence[tuple[Node, Facts, Rank]]) -> Iterator[Finding]:
                 message = f"{name} has MTU {low}, but {other_name} on {other} has {high}."
                 fix = f"On {node}, run `sudo ip link set {name} mtu {high}`, and keep `mtu: {high}` in netplan."
                 # TCP agrees on the smaller size. RoCE has hung, and its packets stop growing at 4096 bytes.
-                yield (error if carries_rdma and low < 4200 else warning)("mtu_mismatch", node, message, fix)
+                refuses = carries_rdma and low < 4200 and not replaying
+                yield (error if refuses else warning)("mtu_mismatch", node, message, fix)
 
 
 def rdma(facts: Facts, rank: Rank, memlock: int) -> Iterator[Finding]:
