@@ -20,6 +20,7 @@ from orchestrator.nodes.cluster import Cluster
 from orchestrator.nodes.facts import Facts, Interface
 from orchestrator.nodes.local import LocalShell
 from orchestrator.nodes.scripts import weights
+from orchestrator.nodes.scripts.images import describe
 from orchestrator.rollout.context import Context
 from orchestrator.rollout.staging import choice, images, preview, stage
 from orchestrator.rollout.staging.jobs import Job, JobFailed
@@ -324,6 +325,26 @@ def test_one_image_may_have_another_id_on_each_node(tmp_path):
     assert known.ids == {"a": "old", "b": "old"}
     with pytest.raises(Refusal, match="no longer on any node"):
         images.ImageStaging(context, held, Pins(images={"a": "gone"}), exact=True).run(refresh=False)
+
+
+def test_a_refresh_never_pulls_over_an_image_built_in_the_containerd_store(tmp_path, monkeypatch):
+    monkeypatch.setattr(images.ImageStaging, "_pull", lambda *_: pytest.fail("a registry was asked"))
+    copied = {"Id": "sha256:1", "RepoDigests": ["i@sha256:1"]}
+    built = copied | {"Identity": {"Build": [{"Ref": "x"}]}}
+    named = {"a": Image(**describe(built)), "b": Image(**describe(copied))}
+    held = {node: Images(image, (image,)) for node, image in named.items()}
+    context = context_for(tmp_path, "~/m", process=None, container={"image": "i"})
+    assert [found.code for found in images.ImageStaging(context, held, Pins()).run(refresh=True)] == ["image_local"]
+
+
+def test_a_root_owned_folder_beside_the_hubs_is_not_blamed_on_the_network(tmp_path, monkeypatch):
+    failure = {"failure": ["RuntimeError"], "said": "Data processing error: I/O error: Permission denied (os error 13)"}
+    monkeypatch.setattr(Job, "wait", lambda *_, **__: failure)
+    context = context_for(tmp_path, "o/m", secrets={"HF_ENDPOINT": "http://127.0.0.1:1"})
+    head = replace(context.facts["a"], user="ops", hub=f"{tmp_path}/a/.cache/huggingface/hub")
+    refused = refusal(replace(context, facts=context.facts | {"a": head}))
+    assert refused.code == "cache_not_writable"
+    assert refused.fix.endswith(f"chown -R ops: {tmp_path}/a/.cache/huggingface")
 
 
 def test_deployments_do_not_share_kept_tags():

@@ -106,4 +106,4 @@ def main(report: dict[str, Any], path: list[str], env: dict[str, str], action: s
         causes = [error, error.__cause__]
         kinds = [kind.__name__ for cause in causes if cause for kind in type(cause).__mro__]
         said = next((line for line in str(error).splitlines() if line.strip()), kinds[0])
-        return {"failure": kinds, "said": said, "file": getattr(error, "filename", None)}
+        return {"failure": kinds, "said": said}

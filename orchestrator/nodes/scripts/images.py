@@ -20,12 +20,14 @@ def describe(raw: dict[str, Any]) -> dict[str, Any]:
     config = raw.get("Config") or {}
     settings = [config.get(key) or None for key in ("Env", "Cmd", "Entrypoint", "WorkingDir", "User")]
     content = json.dumps([raw.get("Architecture"), (raw.get("RootFS") or {}).get("Layers"), settings])
+    origin = raw.get("Identity") or {}
     return {
         "id": raw["Id"],
         "content": hashlib.sha256(content.encode()).hexdigest(),
         "architecture": raw.get("Architecture") or "",
         "size": raw.get("Size") or 0,
         "pulled": bool(raw.get("RepoDigests")),
+        "built": bool(origin.get("Build") and not origin.get("Pull")),
     }
 
 

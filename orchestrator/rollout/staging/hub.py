@@ -1,5 +1,6 @@
 """The Hugging Face hub, asked through a child process on the head."""
 
+import posixpath
 import shlex
 import sys
 import time
@@ -98,8 +99,10 @@ def _ask(context: Context, want: Want, progress: Callable[[int], None], **argume
     if "RepositoryNotFoundError" in kinds:
         fix = f"Check the name. If the model is private, {token}."
         raise Refusal(f"The hub has no model {name}, and no node has a whole copy.", fix, code="model_not_found")
-    if "PermissionError" in kinds:
-        raise not_writable(head, head.hub)
+    # The Xet client raises no PermissionError. Its folder and the saved token lie beside the hub's.
+    if "PermissionError" in kinds or "Permission denied (os error 13)" in result["said"]:
+        home = posixpath.dirname(head.hub)
+        raise not_writable(head, home if home == f"{head.home}/.cache/huggingface" else head.hub)
     said = Redactor([env.get("HF_TOKEN", "")])(result["said"])
     fix = f"Check that {head.node} reaches the hub (or HF_ENDPOINT), and run it again; whole files are kept."
     raise Refusal(f"Cannot fetch {name}: {said}", fix, code="download_failed", node=head.node)

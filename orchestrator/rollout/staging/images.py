@@ -113,9 +113,8 @@ class ImageStaging:
         head = self._context.spec.inventory.head.name
         first = head if head in named else next(iter(named))
         # A copy between nodes forgets where the image came from.
-        pulled = [
-            node for node in (first, *named) if named[node].pulled and named[node].content == named[first].content
-        ]
+        alike = [node for node in (first, *named) if named[node].content == named[first].content]
+        pulled = [] if any(named[node].built for node in alike) else [node for node in alike if named[node].pulled]
         for node in [node for node in self._held if node != (pulled or [first])[0]]:
             self._held[node] = self._held.pop(node)
         if not pulled:

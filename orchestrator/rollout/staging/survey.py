@@ -22,7 +22,9 @@ class Image:
     architecture: str = ""
     size: int = 0
     pulled: bool = False
-    """From a registry, as opposed to built or loaded here."""
+    """From a registry, as opposed to built or loaded here. The containerd store says so of every tagged image."""
+    built: bool = False
+    """Known to have been built here, which recent versions of that store record."""
 
 
 @dataclass(frozen=True)
