@@ -43,12 +43,13 @@ class Found:
 
 
 def recorded_models() -> list[str]:
-    """On the head: the Hugging Face models that rollouts used."""
+    """On the head: the models that rollouts ran from the Hugging Face cache. Any other there is somebody else's."""
     names: set[str] = set()
     for record in newest_first():
         with suppress(Refusal):
-            recipe = record.spec().recipe
-            names.update(recipe.extra_models, () if recipe.model_is_path else (recipe.model,))
+            spec = record.spec()
+            if spec.pins.weights and record.report().verdict != "refused":
+                names.update(spec.recipe.extra_models, (spec.recipe.model,) if spec.pins.revision else ())
     return sorted({name.partition(":")[0] for name in names})
 
 

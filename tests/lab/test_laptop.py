@@ -303,7 +303,9 @@ def test_uninstall_leaves_only_models_and_records_unless_asked(clean_lab, packag
     assert "orchestrate" not in lab.head.run("systemctl list-timers --all").stdout
 
     spec = lab.head.path(f"{STATE}/records/000001/spec.json")
-    spec.write_text(spec.read_text().replace('"/srv/models/toy"', '"some/model"'))
+    recorded = json.loads(spec.read_text())
+    recorded["recipe"]["model"], recorded["pins"]["revision"] = "some/model", "c" * 40
+    spec.write_text(json.dumps(recorded))
     for name in ("model", "other"):
         lab.worker.write(f"~/.cache/huggingface/hub/models--some--{name}/refs/main", "")
     orchestrate("uninstall", "--yes", "--records", "--models")
