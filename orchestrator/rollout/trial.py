@@ -12,6 +12,17 @@ from orchestrator.rollout.context import Context
 from orchestrator.rollout.entry import trial_script
 from orchestrator.rollout.launch import encoded, rank_files
 from orchestrator.rollout.plan import Rank
+from orchestrator.text import GIB
+
+_KILLED = 137
+_LEFT_FOR_THE_SERVER = 3 * GIB // 2
+
+
+def _memory_cap(context: Context, rank: Rank) -> list[str]:
+    """A mod that compiles must not drive the node down to where the serving model's guard fires."""
+    available = context.facts[rank.node].memory.get("MemAvailable")
+    cap = ["--memory", str(max(available - _LEFT_FOR_THE_SERVER, GIB // 4))] if available else []
+    return ["--oom-score-adj", "1000", *cap]
 
 
 def run_trial(context: Context, rank: Rank, argv: Sequence[str], *, deadline: float) -> Completed:
@@ -25,6 +36,7 @@ def run_trial(context: Context, rank: Rank, argv: Sequence[str], *, deadline: fl
     cleanup: list[list[object]] = [["remove", folder]]
     if rank.image:
         options = [option.replace(rank.folder, folder) for option in rank.docker_options]
+        options += _memory_cap(context, rank)
         command = runtimes.docker_run(name, rank.image, options, rank.env, {}, detach=False)
         cleanup.append(["run", ["docker", "rm", "--force", name]])
     else:
@@ -32,7 +44,10 @@ def run_trial(context: Context, rank: Rank, argv: Sequence[str], *, deadline: fl
         command = ["env", *variables, "bash", f"{folder}/entry.sh"]
     try:
         shell.call("start", deadline=60, folder=folder, files=files, folders=rank.folders, argv=["true"])
-        return shell.run(command, deadline=deadline + 15)
+        done = shell.run(command, deadline=deadline + 15)
+        if done.status == _KILLED or f"failed with status {_KILLED}" in done.errors:
+            raise OrchestrateError("the trial was killed, probably for want of memory")
+        return done
     finally:
         with suppress(OrchestrateError):
             shell.call("stop", deadline=60, jobs=[cleanup])
