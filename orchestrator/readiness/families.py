@@ -70,6 +70,8 @@ class Family(NamedTuple):
     always_thinks: bool = False
     on: Mapping[str, JsonValue] = _ON
     off: Mapping[str, JsonValue] = _OFF
+    inline_opener: str = ""
+    """The template pre-fills this, so only a parser that keeps thoughts inline on purpose puts it in `content`."""
 
 
 # The first match wins.
@@ -87,7 +89,13 @@ FAMILIES = (
     Family(r"glm-?5\.3", ("glm45", "glm47"), ("glm45", "glm47"), always_thinks=True),
     Family(r"glm-?(4\.7|5)", ("glm45", "glm47"), ("glm45", "glm47")),
     Family(r"gpt-oss", ("openai_gptoss", "openai"), ("gpt-oss", "gpt-oss"), always_thinks=True),
-    Family(r"minimax-?m2", ("minimax_m2", "minimax_m2"), ("minimax", "minimax-m2"), always_thinks=True),
+    Family(
+        r"minimax-?m2",
+        ("minimax_m2", "minimax_m2"),
+        ("minimax", "minimax-m2"),
+        always_thinks=True,
+        inline_opener="<think>",
+    ),
     Family(
         r"minimax-?m3",
         ("minimax_m3", "minimax_m3"),

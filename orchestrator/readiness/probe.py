@@ -16,6 +16,7 @@ from orchestrator.readiness.reading import (
     rerouted,
     starved,
     thoughts_loop,
+    thoughts_stutter,
     transport_fault,
     unparsable_garbage,
 )
@@ -28,7 +29,9 @@ from orchestrator.results import Exchange, ProbeResult
 Judge = Callable[[Request, Reply], Fault | None]
 ATTEMPTS, GROWTH, ROOMY = 3, 16, 512
 NO_VERDICT = ("budget_exhausted", "server_busy")
+_STUCK = "The thoughts go round in circles, so check the server's sampling against the model card."
 _TOO_LONG = re.compile(r"context|max_(?:completion_|new_)?tokens|max_model_len", re.IGNORECASE)
+_CONTEXT = re.compile(r"(?:context (?:length|size)|allowed length|max_model_len)\D{0,20}(\d{3,9})\b", re.IGNORECASE)
 
 
 def right_answer(request: Request, reply: Reply) -> Fault | None:
@@ -42,6 +45,11 @@ def right_answer(request: Request, reply: Reply) -> Fault | None:
 
 def any_answer(request: Request, reply: Reply) -> None:
     return None
+
+
+def _room(request: Request, context: int) -> int:
+    # Four characters a token is typical of English; the margin covers the template and any tools.
+    return max(context - len(request.question.text) // 4 - 64, 16)
 
 
 def _can_undo(request: Request, reply: Reply) -> bool:
@@ -108,7 +116,10 @@ class Probe:
                 if fault := judge(request, reply):
                     raise fault
             except Fault as miss:
-                if miss.reply is None or miss.reply.failure or miss.code in NO_VERDICT:
+                if miss.reply is None or miss.reply.failure:
+                    raise
+                # A loop is bad luck that another sample may escape. A thought that is merely long is not.
+                if miss.code in NO_VERDICT and not thoughts_loop(miss.reply):
                     raise
                 misses.append(miss)
                 if miss.code == "wrong_answer" and len(misses) == 2 and not miss.reply.thought:
@@ -184,7 +195,9 @@ class Probe:
             return self.session.expected.inline_reasoning
         # A parser that returns the same thoughts in both fields has understood them, and was told to keep them.
         in_both = reply.thought and reply.reasoning.strip() in reply.content
-        return in_both or keeps_thoughts_inline(self.session.server.reasoning_parser or "")
+        opener = self.session.family.inline_opener
+        restored = bool(opener) and reply.content.lstrip().startswith(opener)
+        return in_both or restored or keeps_thoughts_inline(self.session.server.reasoning_parser or "")
 
     def _other_path(self, request: Request, fault: Fault) -> Reply | None:
         """The whole reply to a streamed request, or the reverse, if that one is free of the fault."""
@@ -204,9 +217,7 @@ class Probe:
     def _finished(self, request: Request) -> Reply:
         """A reply that reached its end. When the budget runs out, change one thing at a time."""
         session = self.session
-        # Four characters a token is typical of English; the margin covers the template and any tools.
-        room = (session.server.context or 10**9) - len(request.question.text) // 4 - 64
-        most = min(session.budget.most, max(room, 16))
+        most = min(session.budget.most, _room(request, session.server.context or 10**9))
         first = replace(request, max_tokens=min(request.max_tokens or session.budget.start, most))
         arms = [self._delivered(first)]
         while starved(request, last := arms[-1], roomy=last.budget >= ROOMY):
@@ -221,11 +232,9 @@ class Probe:
 
     def _exhausted(self, first: Request, arms: list[Reply], *, answered: bool) -> Reply:
         session, last = self.session, arms[-1]
-        if not answered and all(map(thoughts_loop, arms)):
-            raise Fault(
-                "garbage_output", "The thoughts go round in circles", last, (last.reasoning or last.content)[-200:]
-            )
-        if not answered and last.budget >= ROOMY and not (last.thought or last.spoke):
+        loops, stutters = (not answered and all(map(test, arms)) for test in (thoughts_loop, thoughts_stutter))
+        confirmed = len(arms) > 1 or last.budget >= ROOMY
+        if not (answered or loops or last.thought or last.spoke) and last.budget >= ROOMY:
             raise Fault("reasoning_dropped", f"{last.tokens} tokens were generated, and none came back.", last)
         spent = f"Ran out of tokens before answering, at {arms[0].tokens}"
         helps = ""
@@ -233,10 +242,16 @@ class Probe:
             arms.append(off := self.send(replace(first, thinking=False)))
             helps = " Thinking off gave an answer." if off.spoke and not (off.failure or off.ran_out) else ""
         self.arms = self.arms or tuple(exchange_of(arm, session.redact) for arm in arms)
+        # Garbage costs a reload, so it takes two of: a stutter, a loop that more room confirms, no other way to answer.
+        if loops and stutters + confirmed + (not helps) >= 2:
+            raise Fault(
+                "garbage_output", "The thoughts go round in circles", last, (last.reasoning or last.content)[-200:]
+            )
         if not answered:
             more = f" and at {last.tokens}" if last is not arms[0] else ""
             more += ", where the server stopped it" if last.tokens < 0.9 * last.budget else ""
-            raise Fault("budget_exhausted", f"{spent}{more}, so there is no verdict.{helps}", last)
+            fix = _STUCK if loops and confirmed else ""
+            raise Fault("budget_exhausted", f"{spent}{more}, so there is no verdict.{helps}", last, fix=fix)
         session.budget = session.budget._replace(start=max(session.budget.start, last.budget))
         fix = f"Have clients allow well over {last.tokens} tokens, or turn thinking off."
         self.note(Fault("budget_exhausted", f"{spent}; it needed {last.tokens}.{helps}", arms[0], fix=fix), "info")
@@ -246,7 +261,9 @@ class Probe:
         """A reply that arrived intact and is text."""
         reply = self.send(request)
         while reply.status in (400, 422) and _TOO_LONG.search(reply.error) and reply.budget > 32:
-            reply = self.send(request := replace(request, max_tokens=reply.budget // 2))
+            room = _room(request, int(named[1])) if (named := _CONTEXT.search(reply.error)) else 0
+            fits = room if 32 < room < reply.budget else reply.budget // 2
+            reply = self.send(request := replace(request, max_tokens=fits))
         fault = unparsable_garbage(request.question, reply) or transport_fault(reply)
         if fault and fault.code == "server_error" and not self.session.hiccups and reply.pieces <= reply.budget:
             reply = self.send(request)

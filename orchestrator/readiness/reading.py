@@ -19,6 +19,8 @@ from orchestrator.readiness.session import Request, Session
 
 # Markers, channel headers and the end token are generated but never returned.
 UNSEEN_TOKENS = 24
+# An empty thinking block still counts its markers and line breaks.
+EMPTY_BLOCK_TOKENS = 8
 SHORT_LOOP = 24
 _UNPARSED = re.compile(r"Failed to parse input at pos \d+: (.*)", re.DOTALL)
 
@@ -51,6 +53,10 @@ def garbage(question: Question, reply: Reply) -> Fault | None:
         # Another question might call for several scripts.
         if (question in KNOWN or "\ufffd" in text) and (what := noise(text)):
             return Fault("garbage_output", f"The {name} {what}", reply, text)
+    if not (reply.spoke or reply.ran_out) and thoughts_stutter(reply):
+        return Fault("garbage_output", "The reasoning repeats itself over and over", reply, reply.reasoning[-200:])
+    if reply.ran_out and _may_be_thoughts(reply) and not thoughts_stutter(reply):
+        return None
     # A weak model may answer and then repeat a sentence for ever. Broken arithmetic repeats a token or two.
     missed = question in KNOWN and not question.answered_in(answer)
     period = loop_period(answer if reply.ran_out else answer.rstrip(), at_least=16 if missed else 60)
@@ -75,9 +81,23 @@ def unparsable_garbage(question: Question, reply: Reply) -> Fault | None:
     return garbage(question, generated)
 
 
+def _may_be_thoughts(reply: Reply) -> bool:
+    """Whether `content` reads like a leak that was cut off before its only marker."""
+    text = reply.content
+    return not (reply.thought or CLOSER.search(text)) and (talks_to_itself(text) or muses(text))
+
+
+def _thoughts(reply: Reply) -> str:
+    return reply.content if _may_be_thoughts(reply) else reply.reasoning or split_thoughts(reply.content)[0]
+
+
 def thoughts_loop(reply: Reply) -> bool:
-    thoughts = reply.reasoning or split_thoughts(reply.content)[0]
-    return bool(loop_period(thoughts) or word_salad(thoughts))
+    return bool(loop_period(_thoughts(reply)) or word_salad(_thoughts(reply)))
+
+
+def thoughts_stutter(reply: Reply) -> bool:
+    """Broken arithmetic repeats a token or two. A sound model that is stuck repeats whole sentences."""
+    return 0 < (loop_period(_thoughts(reply)) or 0) <= SHORT_LOOP
 
 
 def starved(request: Request, reply: Reply, *, roomy: bool) -> bool:
@@ -137,6 +157,10 @@ def _unreturned_tokens(session: Session, reply: Reply) -> int:
     text = reply.reasoning + reply.content + "".join(call["name"] + call["arguments"] for call in reply.calls.values())
     surplus = (reply.completion_tokens or 0) - UNSEEN_TOKENS * (1 + 2 * len(reply.calls))
     size = len(text.encode(errors="replace"))
+    counted = 0 if reply.thought else reply.reasoning_tokens or 0
+    # The server's own count proves even a brief thought, unless the tokens that it counted came back as `content`.
+    if not reply.calls and min(counted, (reply.completion_tokens or 0) - size) > EMPTY_BLOCK_TOKENS:
+        return counted
     if surplus <= size / 3:
         return 0
     # No token is shorter than a byte. Where the engine will count the text, the bound is much tighter.

@@ -156,7 +156,9 @@ def _cut_short(call: Call, seconds: float) -> Reply | None:
     live = call.reply
     # Thoughts get longer, since a model sometimes works its way out of a loop.
     text = live.content or (live.reasoning if seconds > LOOPING_THOUGHTS_SECONDS else "")
-    if live.pieces > 2 * live.budget + 256:
+    # Some servers do not count thoughts against `max_tokens`, so sound ones get more slack.
+    excused = live.thought and not loop_period(live.reasoning, at_least=200)
+    if live.pieces > live.budget * (2 if excused else 1) + 256:
         reply = call.abandon()
         reply.fail_as_endless()
     elif loop_period(text, at_least=200):

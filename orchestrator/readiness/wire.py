@@ -57,13 +57,17 @@ def _read_whole(reply: Reply, chunks: Iterable[bytes]) -> None:
 
 
 def _lines(chunks: Iterable[bytes]) -> Iterator[bytes]:
-    rest = b""
+    rest = bytearray()
     for chunk in chunks:
-        *lines, rest = (rest + chunk).replace(b"\r", b"\n").split(b"\n")
-        yield from lines
+        # Only the new bytes are searched: a line that never ends would otherwise cost quadratic time.
+        *ends, start = chunk.replace(b"\r", b"\n").split(b"\n")
+        for end in ends:
+            yield bytes(rest + end)
+            rest.clear()
+        rest += start
         if len(rest) > MOST_BYTES:
             raise TooLarge
-    yield rest
+    yield bytes(rest)
 
 
 def _read_events(reply: Reply, lines: Iterable[bytes], on_token: Callable[[], None]) -> None:

@@ -209,6 +209,7 @@ USELESS = {
         lambda asked, said: Said(reasoning="wait, " * 3000) if said.reasoning else said,
         "garbage_output",
     ),
+    "one mark as thoughts, then a stop": (lambda asked, said: Said(reasoning="!" * 600), "garbage_output"),
     "a short run of one mark": (lambda asked, said: Said("!" * 20), "garbage_output"),
     "digits and marks": (lambda asked, said: Said(salad("0123456789.,;")), "garbage_output"),
     "many scripts": (lambda asked, said: Said(salad("abcdжзиابت中文한글9")), "garbage_output"),
@@ -255,6 +256,54 @@ def test_a_default_that_thinks_only_when_asked():
     assert found(readiness) == ["error thinking_default_wrong"]
     assert "Asking for thinking on works" in readiness.findings[0].message
     assert found(probed(thinking="off")) == ["error thinking_default_wrong"]
+
+
+STUCK = "Let me check that once again. " * 300
+
+
+@pytest.mark.parametrize(
+    ("thought", "switch_works", "budget", "expected"),
+    [
+        ("hmm " * 600, True, "40:40", "warning budget_exhausted"),
+        (STUCK, False, "40:40", "warning budget_exhausted"),
+        (STUCK, True, "64:256", "warning budget_exhausted"),
+        (STUCK, False, "64:256", "error garbage_output"),
+        ("hmm " * 600, False, "40:40", "error garbage_output"),
+    ],
+    ids=["one arm", "one arm, no switch", "thinking off answers", "nothing answers", "a stutter in every arm"],
+)
+def test_looping_thoughts_are_garbage_only_when_confirmed(thought, switch_works, budget, expected):
+    def behave(asked, said):
+        return said if switch_works and asked.switch is False else said.but(reasoning=thought)
+
+    assert found(probed(behave, budget=budget)) == [expected]
+
+
+def test_thoughts_that_loop_in_both_arms_are_sampled_again():
+    bare = itertools.count()
+
+    def behave(asked, said):
+        return Said(reasoning=STUCK) if asked.switch is None and next(bare) < 2 else said
+
+    assert probed(behave, budget="64:256").ready
+
+
+def test_a_leak_that_repeats_itself_before_its_closer_is_no_garbage():
+    assert found(probed(leak("{}</think>{}", STUCK[:3000]), budget=256))[0] == "error reasoning_leaked"
+
+
+def test_an_unmarked_leak_is_not_held_against_the_schema():
+    def behave(asked, said):
+        return said.but(reasoning="", content=f"{said.reasoning}\n\n{said.content}")
+
+    assert found(probed(behave, require="schema")) == ["error reasoning_leaked"]
+
+
+def test_a_brief_thought_that_the_server_counts_and_drops():
+    def behave(asked, said):
+        return said.but(reasoning="", hidden_tokens=15, reasoning_tokens=14) if said.reasoning else said
+
+    assert found(probed(behave)) == ["error reasoning_dropped"]
 
 
 def test_garbage_only_when_requests_overlap():

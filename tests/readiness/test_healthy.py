@@ -87,6 +87,10 @@ HEALTHY = {
         lambda asked, said: error(400, "maximum context length is 300") if asked.budget > 280 else said,
         [],
     ),
+    "counts the markers of an empty thought": (
+        lambda asked, said: said.but(reasoning="", hidden_tokens=5, reasoning_tokens=4),
+        [],
+    ),
     "rate limited for a moment": (lambda asked, said: error(429, "slow down") if asked.number == 2 else said, []),
 }
 
@@ -141,6 +145,25 @@ def test_inline_reasoning_on_purpose():
     assert found(probed(inline, inline_reasoning=True, thinking="on", require="schema,tools,switch")) == []
     routes = {"/model_info": lambda body: Raw({"reasoning_parser": "minimax-append-think"})}
     assert found(probed(inline, routes, server={"engine": "sglang"})) == []
+
+
+def test_an_opener_that_only_an_inline_parser_restores():
+    def thinking(opener):
+        return lambda asked, said: said.but(reasoning="", content=f"{opener}{THOUGHT}</think>{said.content}")
+
+    server = {"model": "MiniMaxAI/MiniMax-M2"}
+    assert found(probed(thinking("<think>"), server=server)) == []
+    assert found(probed(thinking(""), server=server)) == ["error reasoning_leaked"]
+
+
+def test_a_long_thought_gets_all_of_a_context_that_only_an_error_names():
+    def behave(asked, said):
+        if asked.budget > 2030:
+            return error(400, "This model's maximum context length is 2048 tokens.")
+        return said.but(reasoning=said.reasoning and prose(1500))
+
+    readiness = probed(behave, server={"context": None})
+    assert (readiness.verdict, found(readiness)) == ("ready", ["info budget_exhausted"])
 
 
 def test_a_family_that_always_thinks_is_not_sent_a_switch():

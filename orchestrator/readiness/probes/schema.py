@@ -1,5 +1,6 @@
 """A schema binds, whether or not the model thinks, and the model still thinks under it."""
 
+import re
 from functools import partial
 from typing import Any
 
@@ -8,6 +9,8 @@ from orchestrator.readiness.questions import CAPITAL, SCHEMA, Question
 from orchestrator.readiness.reading import Fault
 from orchestrator.readiness.reply import Reply, parse_json
 from orchestrator.readiness.session import Request, together
+
+MOST_BRACES = 200
 
 
 def violation(text: str, schema: dict[str, Any]) -> str | None:
@@ -27,6 +30,15 @@ def violation(text: str, schema: dict[str, Any]) -> str | None:
     return f"breaks `{error.validator}` at {error.json_path}" if error else None
 
 
+def _answer(probe: Probe, reply: Reply) -> str:
+    """Leaked thoughts with no marker cannot be split off, and must not be held against the JSON that follows them."""
+    text = reply.content
+    if not any(code == "reasoning_leaked" for code, _ in probe.session.misrouted.copy()):
+        return text
+    starts = [brace.start() for brace in re.finditer("{", text)][-MOST_BRACES:]
+    return next((text[start:] for start in starts if parse_json(text[start:]) is not None), text)
+
+
 def _bind(probe: Probe, question: Question, schema: dict[str, Any], thinking: bool | None) -> None:
     should_think = schema is SCHEMA and thinking is not False and probe.session.thinks(thinking)
     arm = "" if thinking is None else f"With thinking {'on' if thinking else 'off'}: "
@@ -43,7 +55,7 @@ def _bind(probe: Probe, question: Question, schema: dict[str, Any], thinking: bo
     request = Request(question, thinking, {"response_format": response_format}, stream=thinking is not None)
     reply = probe.ask(request, thought)
     # A grammar that works cannot miss, so this needs no repeat, and a lucky one must not excuse it.
-    if how := violation(reply.content, schema):
+    if how := violation(_answer(probe, reply), schema):
         raise Fault("schema_ignored", f"{arm}The finished answer {how}", reply, reply.content)
 
 
