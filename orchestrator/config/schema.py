@@ -1,5 +1,8 @@
 """JSON Schemas for editors. They describe what people write, which is looser than what the models hold."""
 
+import ast
+import inspect
+import itertools
 from typing import Any, get_args, get_origin
 
 from pydantic import TypeAdapter
@@ -22,11 +25,25 @@ def editor_schema(model: type[Section]) -> dict[str, Any]:
     return header | schema | {"patternProperties": {"^x-": {}}}
 
 
+def key_help(model: type[Section]) -> dict[str, str]:
+    """The docstring under each field. Pydantic can read them too, but would at every start."""
+    return {
+        field.target.id: inspect.cleandoc(str(text.value.value))
+        for section in model.__mro__
+        if issubclass(section, Section)
+        for definition in ast.parse(inspect.getsource(section)).body
+        if isinstance(definition, ast.ClassDef)
+        for field, text in itertools.pairwise(definition.body)
+        if isinstance(field, ast.AnnAssign) and isinstance(field.target, ast.Name)
+        if isinstance(text, ast.Expr) and isinstance(text.value, ast.Constant)
+    }
+
+
 def _section(model: type[Section]) -> dict[str, Any]:
-    properties = {}
+    properties, described = {}, key_help(model)
     for name, field in model.model_fields.items():
         forms = _forms(field.rebuild_annotation(), is_args=name == "args") + [_NULL] * (not field.is_required())
-        properties[name] = {"description": field.description, **_any_of(forms)}
+        properties[name] = {"description": described[name], **_any_of(forms)}
     required = [name for name, field in model.model_fields.items() if field.is_required()]
     return {"type": "object", "properties": properties, "required": required, "additionalProperties": False}
 

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from orchestrator.errors import OrchestrateError
+from orchestrator.text import MIB
 
 _SCRIPTS = Path(__file__).parent / "scripts"
 _RESULT_TAG = "orchestrate-result:"
@@ -74,12 +75,16 @@ class Shell(ABC):
     @abstractmethod
     def close(self) -> None: ...
 
-    def run(self, argv: Sequence[str], *, deadline: float, stdin: bytes = b"") -> Completed:
+    def run(self, argv: Sequence[str], *, deadline: float, stdin: bytes = b"", kept: int = 64 * MIB) -> Completed:
+        """Of a longer output, only the last `kept` bytes come back."""
         limit, began = math.ceil(deadline), time.monotonic()
         with closing(self.start(["timeout", "-k", "2", str(limit), *argv])) as channel:
             channel.send(stdin, deadline)
             channel.close_input()
-            output = b"".join(self.output_of(channel, limit + 3))
+            output = bytearray()
+            for chunk in self.output_of(channel, limit + 3):
+                output += chunk
+                del output[:-kept]
             status, errors = channel.finish()
         if status in _TIMED_OUT and time.monotonic() - began >= limit:
             raise NoAnswer(self.node, f"{argv[0]} did not finish within {limit} s", "")

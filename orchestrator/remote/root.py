@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager
 
 from orchestrator.errors import OrchestrateError, Refusal
 from orchestrator.nodes.shell import Channel, Completed, Shell
+from orchestrator.text import MIB
 
 AskPassword = Callable[[], str]
 _UNASKED = ("sh", "-c", '[ "$(id -u)" = 0 ] && exec "$@"; exec sudo -n "$@"', "sh")
@@ -23,8 +24,8 @@ class _Root(Shell):
         self._prefix = _UNASKED if password is None else _WITH_PASSWORD
         self._first_line = b"" if password is None else password.encode() + b"\n"
 
-    def run(self, argv: Sequence[str], *, deadline: float, stdin: bytes = b"") -> Completed:
-        return super().run(argv, deadline=deadline, stdin=self._first_line + stdin)
+    def run(self, argv: Sequence[str], *, deadline: float, stdin: bytes = b"", kept: int = MIB) -> Completed:
+        return super().run(argv, deadline=deadline, kept=kept, stdin=self._first_line + stdin)
 
     def start(self, argv: Sequence[str]) -> Channel:
         return self._shell.start([*self._prefix, *argv])

@@ -7,6 +7,8 @@ from orchestrator.startup import hurry
 
 hurry()
 if sys.argv[1] == "run":
+    # It was meant for this process, and not for an engine that it starts.
+    os.environ.pop("MALLOC_ARENA_MAX", None)
     from orchestrator.rollout import runner
 
     runner.main(int(sys.argv[2]), int(sys.argv[3]))

@@ -1,7 +1,6 @@
 """Starts rollouts in a detached runner, and follows them. These run on the head, for a client that may vanish."""
 
 import os
-import secrets as randomness
 import signal
 import subprocess
 import sys
@@ -45,7 +44,7 @@ def start_up(spec: Spec, secrets: dict[str, str], job: Job) -> int:
             secrets = {
                 ray.TOKEN: Record(load_state().of(spec.name).current or 0).secrets().get(ray.TOKEN, "")
             } | secrets
-        secrets[ray.TOKEN] = secrets.get(ray.TOKEN) or randomness.token_hex(32)
+        secrets[ray.TOKEN] = secrets.get(ray.TOKEN) or os.urandom(32).hex()
     with take_turn(job.user, f"rolling out {spec.name}") as lock:
         return _detach(lock, job, spec, secrets, f"rolling out {spec.name}")
 
@@ -112,6 +111,8 @@ def _detach(lock: Lock, job: Job, spec: Spec, secrets: Mapping[str, str], doing:
                 stdout=errors,
                 stderr=errors,
                 cwd=record.folder,
+                # glibc would give each of the runner's many threads a heap of its own.
+                env={**os.environ, "MALLOC_ARENA_MAX": "1"},
                 pass_fds=[lock.descriptor],
                 start_new_session=True,
             )

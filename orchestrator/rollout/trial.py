@@ -12,7 +12,7 @@ from orchestrator.rollout.context import Context
 from orchestrator.rollout.entry import trial_script
 from orchestrator.rollout.launch import encoded, rank_files
 from orchestrator.rollout.plan import Rank
-from orchestrator.text import GIB
+from orchestrator.text import GIB, MIB
 
 _KILLED = 137
 _LEFT_FOR_THE_SERVER = 3 * GIB // 2
@@ -44,7 +44,7 @@ def run_trial(context: Context, rank: Rank, argv: Sequence[str], *, deadline: fl
         command = ["env", *variables, "bash", f"{folder}/entry.sh"]
     try:
         shell.call("start", deadline=60, folder=folder, files=files, folders=rank.folders, argv=["true"])
-        done = shell.run(command, deadline=deadline + 15)
+        done = shell.run(command, deadline=deadline + 15, kept=MIB)
         if done.status == _KILLED or f"failed with status {_KILLED}" in done.errors:
             raise OrchestrateError("the trial was killed, probably for want of memory")
         return done

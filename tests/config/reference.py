@@ -7,7 +7,7 @@ from pydantic import TypeAdapter
 
 from orchestrator.config.inventory import Inventory
 from orchestrator.config.recipe import Recipe
-from orchestrator.config.schema import editor_schema
+from orchestrator.config.schema import editor_schema, key_help
 from orchestrator.config.shape import alternatives, is_section
 from tests.config.support import ROOT
 
@@ -52,10 +52,10 @@ def default_of(field, kind):
 
 def rows(model, prefix=""):
     for name, field in model.model_fields.items():
-        assert field.description, f"{prefix}{name} has no docstring"
+        assert name in key_help(model), f"{prefix}{name} has no docstring"
         kinds = alternatives(field.rebuild_annotation(), constrained=True)
         kind = ", or ".join(map(kind_of, kinds))
-        meaning = " ".join(field.description.split()).replace("|", "\\|")
+        meaning = " ".join(key_help(model)[name].split()).replace("|", "\\|")
         yield f"| `{prefix}{name}` | {kind} | {default_of(field, kind)} | {meaning} |"
         if is_section(kinds[0]):
             yield from rows(kinds[0], f"{prefix}{name}.")

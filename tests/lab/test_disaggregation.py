@@ -78,6 +78,10 @@ def test_prefill_and_decode_on_one_host_are_started_repaired_and_stopped_as_one(
     for server in ("prefill-0", "decode-0"):
         assert logged_at(head, server, "Uvicorn running") < logged_at(head, "router", "Starting router")
 
+    # The transfer's own ports ignore `listen`, as the security page warns.
+    listeners = [line.split() for line in head.run("ss -Hltnp", "root").stdout.splitlines() if "sglang::sched" in line]
+    assert any(line[3].startswith(("0.0.0.0:", "*:")) for line in listeners)
+
     for port in (8000, 29501, 29521):
         assert ask(lab, "another key", port)[0] == "401"
     everything = f"ps axww; docker inspect $(docker ps -q); cat {STATE}/records/*/logs/*"

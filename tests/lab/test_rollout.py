@@ -70,9 +70,7 @@ def test_sglang_is_ready_on_two_nodes_behind_a_key_that_nothing_shows(lab):
 
 
 def test_a_mod_cures_default_thinking_on_sglang(lab):
-    switch = "enable_thinking is defined and enable_thinking is false"
-    assert switch in TEMPLATE
-    broken = TEMPLATE.replace(switch, "enable_thinking is not defined or not enable_thinking")
+    broken = "{%- if enable_thinking is not defined %}{%- set enable_thinking = false %}{%- endif %}\n" + TEMPLATE
     lab.head.write(f"{recipes.MODEL}/chat_template.jinja", broken)
     recipe = {"nodes": 1, "env": {"SGLANG_DEFAULT_THINKING": "true"}, "ready": {"thinking": "on"}}
     lab.recipe("chat", "sglang", **recipe)

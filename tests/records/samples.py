@@ -20,7 +20,9 @@ def report(**changes):
     asked = {"path": "/v1/chat/completions", "request": request, "status": 200, "seconds": 2.4}
     arms = (
         Exchange(arm="40 tokens", reasoning="The user wants", finish_reason="length", completion_tokens=40, **asked),
-        Exchange(arm="512 tokens", reasoning="Easy.", content='{"n": 5}', finish_reason="stop", completion_tokens=90, **asked),
+        Exchange(
+            arm="512 tokens", reasoning="Easy.", content='{"n": 5}', finish_reason="stop", completion_tokens=90, **asked
+        ),
         Exchange(arm="thinking off", error="timed out", tool_calls=({"name": "add"},), path="/v1/chat/completions"),
     )
     leak = Exchange(arm="default", content="Two and three.\n</think>\n\n5", finish_reason="stop", **asked)
@@ -44,7 +46,11 @@ def report(**changes):
         ),
     )
     spans = [("prepare", 0, 6, ""), ("evict", 6, 22, ""), ("watch", 28, 640, ""), ("probe", 668, 19, "")]
-    spans += [("starting", 28, 50, "spark-a"), ("loading weights", 78, 440, "spark-a"), ("compiling", 518, 150, "spark-a")]
+    spans += [
+        ("starting", 28, 50, "spark-a"),
+        ("loading weights", 78, 440, "spark-a"),
+        ("compiling", 518, 150, "spark-a"),
+    ]
     spans += [("loading weights", 80, 200, "spark-b")]
     memory = {"memory_total": 121 * GIB, "available_before": 2 * GIB, "available_after": 117 * GIB}
     return Report(
@@ -65,11 +71,26 @@ def report(**changes):
         restarted=True,
         findings=findings,
         stopped=(
-            Stopped(node="spark-a", kind="unit", name="glm.service", reason="under evict", restart="sudo systemctl start glm.service"),
+            Stopped(
+                node="spark-a",
+                kind="unit",
+                name="glm.service",
+                reason="under evict",
+                restart="sudo systemctl start glm.service",
+            ),
             Stopped(node="spark-b", kind="process", name="VLLM::EngineCore", reason="a model server on the GPU"),
         ),
-        nodes=tuple(NodeReport(name=name, image_id="sha256:" + "9ab3" * 16, **memory) for name in ("spark-a", "spark-b")),
-        ranks=(RankReport(name="head", node="spark-a", role="server", command="vllm serve /models/demo --port 30000 --tensor-parallel-size 2"),),
+        nodes=tuple(
+            NodeReport(name=name, image_id="sha256:" + "9ab3" * 16, **memory) for name in ("spark-a", "spark-b")
+        ),
+        ranks=(
+            RankReport(
+                name="head",
+                node="spark-a",
+                role="server",
+                command="vllm serve /models/demo --port 30000 --tensor-parallel-size 2",
+            ),
+        ),
         phases=tuple(Phase(name=name, start=start, seconds=seconds, rank=rank) for name, start, seconds, rank in spans),
         readiness=Readiness(
             verdict="not_ready",
@@ -78,8 +99,21 @@ def report(**changes):
             engine="vllm",
             findings=findings[:1],
             probes=(
-                ProbeResult(name="reasoning", outcome="failed", required=True, summary="Thoughts are in content.", exchanges=(leak,)),
-                ProbeResult(name="schema", outcome="passed", required=False, summary="Valid with more room.", exchanges=arms, arms=arms),
+                ProbeResult(
+                    name="reasoning",
+                    outcome="failed",
+                    required=True,
+                    summary="Thoughts are in content.",
+                    exchanges=(leak,),
+                ),
+                ProbeResult(
+                    name="schema",
+                    outcome="passed",
+                    required=False,
+                    summary="Valid with more room.",
+                    exchanges=arms,
+                    arms=arms,
+                ),
             ),
             first_token_seconds=0.31,
             tokens_per_second=24.6,

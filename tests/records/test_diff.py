@@ -32,7 +32,9 @@ def test_settings_findings_and_speed():
         phases=old.phases[:1],
         readiness=old.readiness.model_copy(update={"tokens_per_second": 12.3}),
     )
-    new_spec = spec(args={"max-model-len": "8192", "enforce-eager": True}, image="sha256:b", patch="Yg==", address="192.0.2.11")
+    new_spec = spec(
+        args={"max-model-len": "8192", "enforce-eager": True}, image="sha256:b", patch="Yg==", address="192.0.2.11"
+    )
     diff = diff_rollouts(old, spec(args={"max-model-len": "4096"}), new, new_spec)
 
     settings = {change.key: (change.a, change.b) for change in diff.settings}
@@ -43,7 +45,12 @@ def test_settings_findings_and_speed():
         "inventory.nodes.spark-a.interconnect": ("192.0.2.10", "192.0.2.11"),
         "pinned.image.spark-a": ("sha256:a", "sha256:b"),
     }
-    assert [(one.change, one.finding.code) for one in diff.findings] == [("new", "slow_compile"), ("gone", "reasoning_leaked")]
+    assert [(one.change, one.finding.code) for one in diff.findings] == [
+        ("new", "slow_compile"),
+        ("gone", "reasoning_leaked"),
+    ]
     assert Diff.model_validate_json(diff.model_dump_json()) == diff
     rows = [" ".join(line.split()) for line in shown(render_diff(diff)).splitlines()]
-    assert {"args.enforce-eager (not set) true", "decoding 24.6 tokens/s 12.3 tokens/s -50%", "evict 22 s -"} <= set(rows)
+    assert {"args.enforce-eager (not set) true", "decoding 24.6 tokens/s 12.3 tokens/s -50%", "evict 22 s -"} <= set(
+        rows
+    )

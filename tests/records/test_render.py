@@ -22,8 +22,40 @@ from tests.records.samples import CURL, report, report_saying
 
 FEWER = settings(max_examples=settings().max_examples // 3)
 SCHEMA = Path(__file__).parents[2] / "docs/schemas/report.json"
-MARKUP = ["<script>", "</code>", "![](x)", "[a](b)", "`", "```", "|", "\n", "\n\n", "# ", "- ", "1. ", "*", "_", "~~", "\\"]
-MARKUP += ["&lt;", "\"", "'", "    ", "---", "\x1b[2J", "\r", "\u202e", "[bold]", "{{ 1 }}", "a", "界", "\t", "<http://a.test>"]
+MARKUP = [
+    "<script>",
+    "</code>",
+    "![](x)",
+    "[a](b)",
+    "`",
+    "```",
+    "|",
+    "\n",
+    "\n\n",
+    "# ",
+    "- ",
+    "1. ",
+    "*",
+    "_",
+    "~~",
+    "\\",
+]
+MARKUP += [
+    "&lt;",
+    '"',
+    "'",
+    "    ",
+    "---",
+    "\x1b[2J",
+    "\r",
+    "\u202e",
+    "[bold]",
+    "{{ 1 }}",
+    "a",
+    "界",
+    "\t",
+    "<http://a.test>",
+]
 HOSTILE = st.lists(st.sampled_from(MARKUP) | st.text(max_size=2), min_size=1, max_size=8).map("".join).filter(str.strip)
 
 
@@ -71,7 +103,9 @@ def test_a_full_report_gives_the_verdict_first_and_then_everything(form):
 @pytest.mark.parametrize("form", RENDERINGS)
 def test_empty_sections_are_left_out(form):
     nothing = dict.fromkeys(("findings", "stopped", "nodes", "ranks", "restores"), ())
-    bare = report(**nothing, verdict="refused", readiness=None, next_step="", phases=(Phase(name="prepare", start=0, seconds=0),))
+    bare = report(
+        **nothing, verdict="refused", readiness=None, next_step="", phases=(Phase(name="prepare", start=0, seconds=0),)
+    )
     text = RENDERINGS[form](bare)
     assert "prepare" in text and not any(word in text for word in ("Findings", "Stopped", "Probes", "Endpoint", "None"))
 
@@ -108,7 +142,7 @@ def test_an_ascii_terminal_gets_ascii_bars():
 @given(st.lists(st.text(st.sampled_from("ab '\"\\$#\n界"), max_size=50), min_size=1, max_size=6), st.integers(30, 90))
 @example(shlex.split(CURL), 60)
 def test_a_folded_command_means_the_same_to_a_shell(words, width):
-    lines = fold_command("printf '%s\\0' \"a \\\"b\\\" c\" " + shlex.join(words), width, " " * 8)
+    lines = fold_command('printf \'%s\\0\' "a \\"b\\" c" ' + shlex.join(words), width, " " * 8)
     printed = subprocess.run(["bash", "-c", "\n".join(lines)], capture_output=True, timeout=30, check=True).stdout
     assert printed.decode().split("\0")[:-1] == ['a "b" c', *words]
     assert max(map(cell_len, [" " * 8 + lines[0], *lines[1:]])) <= width

@@ -67,10 +67,10 @@ def overhead(lab):
     yield "The same on 8 nodes", f"{spread(many, ' s')}, {median(many) / median(near):.2f} x", "1.5 x"
 
 
-def seconds(lab, *words, times=7):
+def seconds(lab, *words, times=7, on=None):
     def once():
         began = time.monotonic()
-        lab.orchestrate(*words, check=True)
+        lab.orchestrate(*words, check=True, on=on)
         return time.monotonic() - began
 
     return [once() for _ in range(times)]
@@ -92,6 +92,7 @@ def commands(lab):
     yield "A rank's exit to the message with its cause", spread((exit_to_message(lab) for _ in range(5)), " s"), "2 s"
     up(lab)
     yield "`--help`", spread(seconds(lab, "--help"), " s"), "0.2 s"
+    yield "`status`, on the head", spread(seconds(lab, "status", on=lab.head), " s"), "1 s"
     yield "`status`, from the laptop", spread(seconds(lab, "status"), " s"), "1 s"
 
 
@@ -139,7 +140,7 @@ def scale(lab):
     for size in (10**8, 10**9):
         flood = f'[[ $VLLM_HOST_IP != *.11 ]] || yes "{line}" | head -c {size}; exec "$@"'
         lab.recipe("noisy", container={"entrypoint": ["bash", "-c", flood, "flood"]})
-        peak, taken = peak_during(lab, "up", "noisy")
+        peak, taken = peak_during(lab, "up", "noisy", "--restart")
         yield f"`up` with a rank that logs {size / 10**9:g} GB", f"{taken:.0f} s, {peak:.0f} MB", "linear, flat"
 
 

@@ -75,4 +75,10 @@ class Shell:
 
 def clean_env(**variables):
     """Nothing of the caller's environment gets in: no proxy, token or agent."""
-    return ["env", "-i", "--default-signal=INT", "LANG=C.UTF-8", *(f"{name}={value}" for name, value in variables.items())]
+    return [
+        "env",
+        "-i",
+        "--default-signal=INT",
+        "LANG=C.UTF-8",
+        *(f"{name}={value}" for name, value in variables.items()),
+    ]
