@@ -15,7 +15,8 @@ import pytest
 from orchestrator.records.html import render_html
 from tests.records.samples import report, report_saying
 
-FLAGS = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update --disable-sync"
+FLAGS = "--headless --disable-gpu --disable-quic --no-first-run"
+FLAGS += " --disable-background-networking --disable-component-update --disable-sync"
 DEADLINE = 120
 
 
@@ -126,7 +127,8 @@ def test_the_page_fits_with_its_timeline_to_scale_and_its_exchanges_folded(brows
     red = int(browser.value("getComputedStyle(document.body).backgroundColor.match(/\\d+/)[0]"))
     assert (red > 128) == (scheme == "light")
     shares = browser.value(
-        "[...document.querySelectorAll('svg.phase')].map(bar => bar.querySelector('rect').getBBox().width / bar.clientWidth)"
+        "[...document.querySelectorAll('svg.phase')]"
+        ".map(bar => bar.querySelector('rect').getBBox().width / bar.clientWidth)"
     )
     assert shares == pytest.approx([seconds / 687 for seconds in (6, 22, 640, 19)], abs=0.01)
     assert "Two and three" not in browser.value("document.body.innerText")
