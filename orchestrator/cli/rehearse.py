@@ -80,9 +80,12 @@ def _plan_lines(planned: "Plan") -> Iterator[str]:
         yield f"  in       {shlex.join(options)}"
         yield from (f"  env      {name}={shlex.quote(value)}" for name, value in rank.env.items())
         yield from (f"  secret   {name}" for name in rank.secrets)
+        yield from (f"  mod      {name}" for name in planned.mods)
+        yield from (f"  before   {script}" for script in planned.before)
         if rank.ray_start and rank.ray_start != rank.command:
             yield f"  first    {shlex.join(rank.ray_start)}"
         yield f"  command  {shlex.join(rank.command)}"
+        yield from (f"  after    {script}" for script in planned.after if rank == planned.ranks[0])
 
 
 def _show(findings: list["Finding"]) -> None:

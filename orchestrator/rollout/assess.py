@@ -55,7 +55,14 @@ def assess(
         *(stops.describe(facts[name], stale) for name, found in surveys.items() for stale in found.stale),
     ]
     plan = Plan(
-        deployment=spec.name, endpoint=spec.endpoint, ranks=ranks, stops=tuple(planned), findings=tuple(findings)
+        deployment=spec.name,
+        endpoint=spec.endpoint,
+        ranks=ranks,
+        mods=tuple(mod.name for mod in spec.mods),
+        before=spec.recipe.before,
+        after=spec.recipe.after,
+        stops=tuple(planned),
+        findings=tuple(findings),
     )
     return Assessment(plan, superseded, surveys)
 

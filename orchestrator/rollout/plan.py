@@ -68,6 +68,10 @@ class Plan(Value):
     """The running ranks already match, so `up` would only probe them."""
     ranks: tuple[Rank, ...]
     """The first one serves."""
+    mods: tuple[str, ...] = ()
+    before: tuple[str, ...] = ()
+    """Both run in every rank before its command."""
+    after: tuple[str, ...] = ()
     stops: tuple[Stop, ...] = ()
     copies: tuple[Copy, ...] = ()
     findings: tuple[Finding, ...] = ()

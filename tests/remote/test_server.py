@@ -103,6 +103,7 @@ def test_a_bad_argument_is_not_quoted_back():
 
 def test_a_version_is_named_by_its_content_wherever_it_lies(copy, tmp_path):
     other = shutil.copytree(copy / "orchestrator", tmp_path / "orchestrator")
+    (other / "__pycache__").mkdir(exist_ok=True)
     (other / "__pycache__/x.pyc").write_text("")
     assert own_package(other).name == own_package(copy / "orchestrator").name
     (other / "records/page.css").write_text("")
