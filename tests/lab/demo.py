@@ -16,7 +16,7 @@ from tests.lab.rig import LabError, engines
 
 CHECKOUT = Path(__file__).parents[2]
 ORCHESTRATE = [sys.executable, "-m", "orchestrator"]
-ISOLATED = ["unshare", "--user", "--map-root-user", "--net"]
+ISOLATED = ["unshare", "--user", "--map-root-user", "--net", "--mount"]
 SIOCSIFFLAGS, UP_AND_RUNNING = 0x8914, 0x41
 
 
@@ -60,7 +60,13 @@ def serve_and_clean_up(venv):
         write_files(folder, venv)
         # A home of its own keeps the engine's caches, and the user's own settings, out of it.
         kept = {key: os.environ[key] for key in ("PATH", "TERM", "LANG", "NO_COLOR", "COLUMNS") if key in os.environ}
-        env = {**kept, "HOME": name, "PYTHONPATH": str(CHECKOUT), "ORCHESTRATE_STATE": str(folder / "state")}
+        env = {
+            **kept,
+            "HOME": name,
+            "TMPDIR": name,
+            "PYTHONPATH": str(CHECKOUT),
+            "ORCHESTRATE_STATE": str(folder / "state"),
+        }
 
         def orchestrate(*words, **options):
             return subprocess.run([*ORCHESTRATE, *words], cwd=folder, env=env, **options).returncode
@@ -88,6 +94,8 @@ def main(mode):
     if mode == ["--isolated"]:
         with socket.socket() as any_socket:
             fcntl.ioctl(any_socket, SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", UP_AND_RUNNING))
+        # The engine leaves shared memory behind, and this goes with the namespace.
+        subprocess.run(["mount", "-t", "tmpfs", "tmpfs", "/dev/shm"], capture_output=True)
         return serve_and_clean_up(engines.vllm())
     try:
         venv = engines.vllm()

@@ -23,9 +23,17 @@ def processes_of(uid):
     return [int(pid) for pid in listed if start_time(int(pid))]
 
 
+def files_of(uid):
+    listed = subprocess.run(
+        ["find", "/tmp", "/dev/shm", "-maxdepth", "1", "-uid", str(uid)], capture_output=True, text=True
+    )
+    return set(listed.stdout.split())
+
+
 @pytest.mark.skipif(sys.platform != "linux" or os.geteuid() != 0, reason="becoming another user needs root")
 def test_the_demo_runs_as_an_ordinary_user_beside_a_model_server_that_survives():
     engines.vllm()
+    before = files_of(STRANGER)
     with tempfile.TemporaryDirectory() as name:
         home = Path(name)
         for part in ("orchestrator", "tests", "recipes", "inventories"):
@@ -50,7 +58,8 @@ def test_the_demo_runs_as_an_ordinary_user_beside_a_model_server_that_survives()
                 assert processes_of(STRANGER) == [decoy.pid]
             finally:
                 decoy.kill()
-    assert [path for path in Path("/tmp").iterdir() if path.lstat().st_uid == STRANGER] == []
+    decoys = {path for path in files_of(STRANGER) if f"_{decoy.pid}_" in path}
+    assert files_of(STRANGER) - decoys <= before
 
 
 def test_without_the_cpu_engine_the_demo_says_why_and_shows_the_flagships_plan(monkeypatch, capfd):
