@@ -20,7 +20,7 @@ from orchestrator.rollout import autostart, operate
 from orchestrator.rollout.stops import steps_for_ours
 
 # Named one by one, because ORCHESTRATE_STATE may be a folder that holds other things too.
-_WORKING_FILES = ("ranks", "secrets", "cache", "checks", "ssh", "versions", "reserve", "lock")
+_WORKING_FILES = ("ranks", "secrets", "cache", "checks", "ssh", "versions", "reserve", "repair.sh", "lock")
 _RECORDS = ("records", "state.json")
 _RULES = (sudo.RULE_FILE, autostart.RULE)
 
