@@ -140,7 +140,7 @@ def test_frozen_worker(lab):
 
 def test_saturated_server(lab):
     """6. A server saturated by long requests is left alone"""
-    lab.recipe("chat", "llamacpp", args={"parallel": 1}, hang_after="1s")
+    lab.recipe("chat", "llamacpp", args={"parallel": 1, "threads-http": 64}, hang_after="1s")
     up(lab)
     before = containers(lab.head)
     body = json.dumps({"prompt": "Count to 1000.", "max_tokens": 3500, "ignore_eos": True})

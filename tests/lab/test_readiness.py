@@ -28,7 +28,12 @@ PARSERS = {
     "sglang": {"reasoning-parser": "qwen3", "tool-call-parser": "qwen"},
     "llamacpp": {},
 }
-ONE_AT_A_TIME = {"vllm": {"max-num-seqs": 1}, "sglang": {"max-running-requests": 1}, "llamacpp": {"parallel": 1}}
+ONE_AT_A_TIME = {
+    "vllm": {"max-num-seqs": 1},
+    "sglang": {"max-running-requests": 1},
+    # With more clients than HTTP threads it may answer nothing at all, not even how busy it is.
+    "llamacpp": {"parallel": 1, "threads-http": 64},
+}
 SWITCH = "enable_thinking is defined and enable_thinking is false"
 KEY = "lab-key"
 slow = pytest.mark.slow
@@ -241,5 +246,5 @@ def test_a_saturated_server_is_waited_for(engine, tmp_path):
         threading.Thread(target=release, daemon=True).start()
         readiness = orchestrator.probe(URL, timeout=4)
         waited.set()
-    assert found(readiness) == []
+    assert [finding.message for finding in readiness.findings] == []
     assert readiness.probes[1].exchanges[0].seconds > 4
