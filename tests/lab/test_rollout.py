@@ -226,7 +226,7 @@ def test_a_gpu_stuck_at_a_low_clock_is_a_warning(lab):
 @slow
 def test_a_server_that_dies_on_its_first_request_is_reported_with_the_workers_cause(lab):
     for node in lab.nodes:
-        node.run(["cp", "-rL", engines.smollm(), "/srv/models/smollm"])
+        node.run(f"mkdir /srv/models/smollm && cp -L {engines.smollm()}/* /srv/models/smollm")
     parsers = dict.fromkeys(("tensor-parallel-size", "reasoning-parser", "tool-call-parser", "enable-auto-tool-choice"))
     lab.recipe("chat", "vllm-ray", model="/srv/models/smollm", args={**parsers, "pipeline-parallel-size": 2})
     report = up(lab, expect=1)

@@ -1,12 +1,12 @@
 """Prints the time of a server's first token. One clock serves every launcher, so none is judged by its own word."""
 
 import json
-import sys
 import time
 from http.client import HTTPConnection, HTTPException
 
 if __name__ == "__main__":
-    body = json.dumps({"model": sys.argv[1], "prompt": "Hello", "max_tokens": 1})
+    # It names no model, since each launcher has its own name for it.
+    body = json.dumps({"prompt": "Hello", "max_tokens": 1})
     deadline = time.monotonic() + 900
     while time.monotonic() < deadline:
         try:

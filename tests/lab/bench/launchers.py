@@ -79,7 +79,7 @@ def clear(lab):
 
 def timed(lab, command):
     logins = lab.each(lambda node: node.ssh_logins())
-    with lab.controller.popen([sys.executable, HERE / "first_token.py", recipes.MODEL]) as clock:
+    with lab.controller.popen([sys.executable, HERE / "first_token.py"]) as clock:
         began = time.time()
         try:
             lab.controller.run(command, timeout=900)
