@@ -1,12 +1,14 @@
 """One shape for everything that a probe, a pre-flight check or a log can find."""
 
 from collections.abc import Callable, Iterable
-from typing import Literal, Self
+from typing import Literal, Self, get_args
 
 from orchestrator.errors import OrchestrateError
 from orchestrator.model import Value
 
 Severity = Literal["error", "warning", "info"]
+SEVERITIES: tuple[Severity, ...] = get_args(Severity)
+"""The gravest first."""
 
 
 class Finding(Value):

@@ -140,10 +140,6 @@ class Recipe(Section):
     ready: Ready = Ready()
     """What the server must prove."""
 
-    def flag(self, *names: str) -> FlagValue | None:
-        """The value under any of one flag's spellings."""
-        return next((self.args[name] for name in names if name in self.args), None)
-
     @property
     def image(self) -> str | None:
         return self.container.image if self.container else None

@@ -3,11 +3,10 @@
 from collections.abc import Iterable, Sequence
 from typing import Literal
 
-from orchestrator.findings import Finding, errors_in
+from orchestrator.findings import SEVERITIES, Finding, errors_in
 from orchestrator.readiness.advice import ADVICE
 from orchestrator.results import ProbeResult, Readiness
 
-_SEVERITIES = ("error", "warning", "info")
 _MISROUTED = ("reasoning_dropped", "answer_in_reasoning", "stream_mismatch")
 _EXPLAINED_BY = {
     "thinking_default_wrong": _MISROUTED,
@@ -27,7 +26,7 @@ def distil(findings: Iterable[Finding]) -> tuple[Finding, ...]:
     """The gravest first, each fault once, and none that another explains."""
     codes = list(ADVICE)
     kept: dict[tuple[str, str], Finding] = {}
-    for finding in sorted(findings, key=lambda found: (_SEVERITIES.index(found.severity), codes.index(found.code))):
+    for finding in sorted(findings, key=lambda found: (SEVERITIES.index(found.severity), codes.index(found.code))):
         # Two rejections are two causes, with two fixes.
         key = finding.code, finding.probe if finding.code == "request_rejected" else ""
         if not any((cause, "") in kept for cause in _EXPLAINED_BY.get(finding.code, ())):

@@ -60,13 +60,15 @@ def look_after(name: str, control: Control) -> None:
             if decision.action == "park":
                 notify(spec.inventory, secrets, "parked", name, f"{name}: {decision.reason}", record.number)
             elif decision.action == "adopt":
-                job = Job(trigger="repair", user="orchestrate", started=datetime.now(UTC), reason=decision.reason)
-                _run(
-                    create_record(job.model_copy(update={"replays": record.number, "adopt_only": True}), spec, secrets),
-                    lock,
-                    control,
-                    cluster,
+                job = Job(
+                    trigger="repair",
+                    user="orchestrate",
+                    started=datetime.now(UTC),
+                    reason=decision.reason,
+                    replays=record.number,
+                    adopt_only=True,
                 )
+                _run(create_record(job, spec, secrets), lock, control, cluster)
             elif decision.action:
                 _relaunch(name, deployment, spec, decision, lock, control, cluster)
             if decision.action:

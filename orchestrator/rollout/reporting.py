@@ -3,14 +3,12 @@
 import shlex
 from collections.abc import Mapping, Sequence
 
-from orchestrator.findings import Finding, errors_in
+from orchestrator.findings import SEVERITIES, Finding, errors_in
 from orchestrator.nodes.facts import Facts
 from orchestrator.records.report import NodeReport, RankReport, Report, Stopped, Verdict
 from orchestrator.records.store import Record
 from orchestrator.rollout.prepare import Prepared
 from orchestrator.rollout.verify import Outcome
-
-_SEVERITIES = ("error", "warning", "info")
 
 
 def build_report(
@@ -21,7 +19,7 @@ def build_report(
     after: Mapping[str, Facts],
     evicted: bool,
 ) -> Report:
-    ordered = sorted(dict.fromkeys(findings), key=lambda finding: _SEVERITIES.index(finding.severity))
+    ordered = sorted(dict.fromkeys(findings), key=lambda finding: SEVERITIES.index(finding.severity))
     report = record.bare_report(outcome.verdict, "")
     summary = _summary(outcome.verdict, ordered, evicted)
     reason = record.job().reason
