@@ -15,10 +15,10 @@ from orchestrator.nodes.cluster import Cluster, each
 from orchestrator.nodes.facts import Facts
 from orchestrator.nodes.gather import gather
 from orchestrator.records.files import state_dir
+from orchestrator.records.lock import take_lock
 from orchestrator.records.state import load_state, save_state
 from orchestrator.records.store import newest_first
 from orchestrator.rollout.launcher import write_launcher
-from orchestrator.rollout.turn import take_turn
 from orchestrator.rollout.workloads import model_servers
 
 SERVICE = "/etc/systemd/system/orchestrate-repair.service"
@@ -141,5 +141,5 @@ def changes_to_turn_off(inventory: Inventory) -> list[RootChange]:
 
 
 def record_autostart(every: float | None, user: str) -> None:
-    with take_turn(user, "changing autostart"):
+    with take_lock(user, "changing autostart"):
         save_state(load_state().model_copy(update={"repair_every": every}))

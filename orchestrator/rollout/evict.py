@@ -10,6 +10,7 @@ from orchestrator.nodes import runtimes, sudo
 from orchestrator.nodes.cluster import Cluster, each
 from orchestrator.nodes.facts import Facts, Instance
 from orchestrator.nodes.gather import gather
+from orchestrator.nodes.logs import SavedLog, read_log_within
 from orchestrator.records.events import Event
 from orchestrator.records.state import load_state
 from orchestrator.records.store import Record
@@ -17,9 +18,8 @@ from orchestrator.rollout import stops
 from orchestrator.rollout.assess import Assessment, memory_needed
 from orchestrator.rollout.commands import program
 from orchestrator.rollout.context import Context
-from orchestrator.rollout.logs import SavedLog, read_log_within
-from orchestrator.rollout.waiting import poll
 from orchestrator.text import Redactor, gib
+from orchestrator.waiting import poll
 
 _SAVED_LINES = 20_000
 # The driver's own bookkeeping never quite returns to where it was.

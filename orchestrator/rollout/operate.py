@@ -10,20 +10,20 @@ from orchestrator.findings import Finding
 from orchestrator.nodes import runtimes
 from orchestrator.nodes.cluster import Cluster, each, try_each
 from orchestrator.nodes.facts import Facts, Instance
+from orchestrator.nodes.logs import read_log, read_log_within
 from orchestrator.records.events import Emit, Event
 from orchestrator.records.files import state_dir
+from orchestrator.records.lock import take_lock
 from orchestrator.records.state import load_state, save_state
 from orchestrator.records.store import Record, newest_first
 from orchestrator.rollout.evict import redactor_for, save_logs
-from orchestrator.rollout.logs import read_log, read_log_within
 from orchestrator.rollout.status import instances_in, look_at
 from orchestrator.rollout.teardown import remove_ranks
-from orchestrator.rollout.turn import take_turn
 
 
 def down(inventory: Inventory, name: str | None, everything: bool, user: str) -> tuple[list[str], list[Finding]]:
     """Gives the deployments that were stopped, and an error for each node where one may be left."""
-    with take_turn(user, "stopping a deployment"), Cluster(inventory, state_dir()) as cluster:
+    with take_lock(user, "stopping a deployment"), Cluster(inventory, state_dir()) as cluster:
         state, seen = load_state(), look_at(cluster, (node.name for node in inventory.nodes))
         present = list(dict.fromkeys([*state.wanted, *(instance.deployment for instance in instances_in(seen))]))
         if name and name not in present and name not in state.deployments:

@@ -10,6 +10,7 @@ from orchestrator.findings import Finding
 from orchestrator.nodes.cluster import Cluster
 from orchestrator.records.events import Emit
 from orchestrator.records.files import state_dir
+from orchestrator.records.lock import take_lock
 from orchestrator.records.state import Refreshed, change_deployment, load_state
 from orchestrator.records.store import Job, Record, newest_first
 from orchestrator.rollout import preflight, staging
@@ -19,7 +20,6 @@ from orchestrator.rollout.plan import Plan
 from orchestrator.rollout.planner import offline_facts
 from orchestrator.rollout.prepare import is_running, known_pins, look_around, prepare, with_pins
 from orchestrator.rollout.submit import completed_secrets
-from orchestrator.rollout.turn import take_turn
 from orchestrator.text import Redactor
 
 
@@ -67,7 +67,7 @@ def check_nodes(inventory: Inventory, emit: Emit) -> list[Finding]:
 
 def pull(spec: Spec, secrets: dict[str, str], user: str, refresh: bool, emit: Emit) -> tuple[Pins, list[Finding]]:
     recipe = spec.recipe
-    with take_turn(user, f"pulling {spec.name}", pre_empt=False), _looking(spec, secrets, emit) as context:
+    with take_lock(user, f"pulling {spec.name}", pre_empt=False), _looking(spec, secrets, emit) as context:
         known = None if refresh else known_pins(spec, load_state().of(spec.name))
         pins, findings = staging.stage(context, known, refresh=refresh)
         if refresh:

@@ -15,13 +15,12 @@ from orchestrator.engines import ray
 from orchestrator.errors import Refusal
 from orchestrator.records.events import Emit, Event
 from orchestrator.records.files import Damaged
-from orchestrator.records.lock import CANCEL, Holder, Lock, current_holder, rollout_under_way
+from orchestrator.records.lock import CANCEL, Holder, Lock, current_holder, rollout_under_way, take_lock
 from orchestrator.records.report import Report
 from orchestrator.records.state import State, load_state
 from orchestrator.records.store import Job, Record, create_record, newest_first
 from orchestrator.rollout.launcher import write_launcher
-from orchestrator.rollout.turn import take_turn
-from orchestrator.rollout.waiting import poll
+from orchestrator.waiting import poll
 
 
 def secret_names(spec: Spec) -> list[str]:
@@ -45,12 +44,12 @@ def start_up(spec: Spec, secrets: dict[str, str], job: Job) -> int:
                 ray.TOKEN: Record(load_state().of(spec.name).current or 0).secrets().get(ray.TOKEN, "")
             } | secrets
         secrets[ray.TOKEN] = secrets.get(ray.TOKEN) or os.urandom(32).hex()
-    with take_turn(job.user, f"rolling out {spec.name}") as lock:
+    with take_lock(job.user, f"rolling out {spec.name}") as lock:
         return _detach(lock, job, spec, secrets, f"rolling out {spec.name}")
 
 
 def start_check(name: str | None, job: Job) -> int:
-    with take_turn(job.user, "starting a check", pre_empt=False) as lock:
+    with take_lock(job.user, "starting a check", pre_empt=False) as lock:
         state = load_state()
         name = choose_deployment(state, name)
         record = Record(state.of(name).current or 0)
@@ -89,7 +88,7 @@ def rollback_target(number: int | None) -> tuple[int, Spec]:
 def start_rollback(number: int, inventory: Inventory, secrets: dict[str, str], job: Job) -> int:
     old = Record(number)
     spec = old.spec().model_copy(update={"inventory": inventory})
-    with take_turn(job.user, f"rolling {spec.name} back") as lock:
+    with take_lock(job.user, f"rolling {spec.name} back") as lock:
         state = load_state()
         beside = [name for name in state.wanted if name != spec.name and state.of(name).alongside]
         job = job.model_copy(update={"replays": number, "alongside": old.job().alongside, "spares": tuple(beside)})

@@ -18,9 +18,9 @@ from orchestrator.results import Readiness
 from orchestrator.rollout.context import Context
 from orchestrator.rollout.layout import served_name
 from orchestrator.rollout.plan import Rank
-from orchestrator.rollout.waiting import poll
 from orchestrator.rollout.watch import Watch
 from orchestrator.text import Redactor, authority, duration
+from orchestrator.waiting import poll
 
 # Faults that a log may explain better than the probe that met them.
 _SYMPTOMS = ("unreachable", "server_error", "generation_hung")

@@ -12,12 +12,12 @@ from orchestrator.diagnosis import milestone
 from orchestrator.errors import OrchestrateError
 from orchestrator.nodes import runtimes
 from orchestrator.nodes.gather import gather
+from orchestrator.nodes.logs import SavedLog, read_log
 from orchestrator.records.journal import Journal
 from orchestrator.rollout.context import Context
-from orchestrator.rollout.logs import SavedLog, read_log
 from orchestrator.rollout.plan import Rank
-from orchestrator.rollout.waiting import poll
 from orchestrator.text import Redactor
+from orchestrator.waiting import poll
 
 _LINK_CHECK_SECONDS = 3
 _LINES_SEARCHED = 200

@@ -16,7 +16,7 @@ from orchestrator.records.lock import Holder, Lock, current_holder
 from orchestrator.records.state import change_deployment, load_state
 from orchestrator.records.store import Job, Record, create_record, newest_first, prune
 from orchestrator.text import Redactor
-from tests.rollout.hosts import spec_for
+from tests.hosts import spec_for
 
 
 @pytest.fixture(autouse=True)

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 from orchestrator.config.spec import Pins, Weights
 from orchestrator.records.store import Job, create_record
 from orchestrator.remote.uninstall import recorded_models
-from tests.rollout.hosts import spec_for
+from tests.hosts import spec_for
 
 
 def test_only_models_that_ran_from_the_cache_are_removed(tmp_path, monkeypatch):

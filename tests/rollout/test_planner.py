@@ -8,7 +8,7 @@ from orchestrator.errors import Refusal
 from orchestrator.rollout.assess import assess
 from orchestrator.rollout.launch import rank_files
 from orchestrator.rollout.planner import fingerprint, offline_facts
-from tests.rollout.hosts import Host, cabled, spec_for
+from tests.hosts import Host, cabled, spec_for
 
 A = cabled("a", enp1s0f1np1="192.168.100.10", enP2p1s0f1np1="192.168.101.10")
 B = cabled("b", enp1s0f0np0="192.168.100.11", enP2p1s0f0np0="192.168.101.11")

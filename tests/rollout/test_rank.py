@@ -25,8 +25,8 @@ from orchestrator.rollout import entry
 from orchestrator.rollout.assess import assess
 from orchestrator.rollout.context import Context
 from orchestrator.rollout.launch import encoded, launch
-from orchestrator.rollout.waiting import poll
-from tests.rollout.hosts import Host, spec_for
+from orchestrator.waiting import poll
+from tests.hosts import Host, spec_for
 
 REPORTER = f"""#!{sys.executable} -IS
 import json, os, sys

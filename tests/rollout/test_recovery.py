@@ -22,7 +22,7 @@ from orchestrator.records.store import Job, Record, create_record
 from orchestrator.rollout import evict, operate, preflight, repair, run, staging, triage
 from orchestrator.rollout.runner import carry_out
 from orchestrator.rollout.verify import Outcome
-from tests.rollout.hosts import Host, spec_for
+from tests.hosts import Host, spec_for
 
 OLD = spec_for("chat", model="/old", addresses=[None], inventory={"evict": {"page_cache": False}})
 

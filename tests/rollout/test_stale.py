@@ -13,7 +13,7 @@ from orchestrator.nodes.facts import Listener
 from orchestrator.rollout.assess import assess
 from orchestrator.rollout.commands import server_kind, will_serve
 from orchestrator.rollout.stops import steps_for
-from tests.rollout.hosts import MANAGER, Host, spec_for
+from tests.hosts import MANAGER, Host, spec_for
 
 VLLM = "/usr/bin/python3 /usr/local/bin/vllm serve acme/m"
 COMPOSE = {"com.docker.compose.project": "llm", "com.docker.compose.project.working_dir": "/opt/llm"}

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 from hypothesis import given
 from hypothesis import strategies as st
 
+from orchestrator.nodes import logs
 from orchestrator.nodes.local import LocalShell
-from orchestrator.rollout import logs
 from orchestrator.text import MIB, REDACTED, Redactor, printable
 
 SECRETS = st.text("XYZ'\"\\é😀$.", min_size=2, max_size=8).map(lambda text: f"K{text}")
