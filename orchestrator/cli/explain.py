@@ -44,7 +44,7 @@ def explain(logs: Logs, as_json: Json = False) -> None:
             verdict = "failed" if failed else "no_failure"
             print_json({"format": 1, "verdict": verdict, "findings": [finding.model_dump() for finding in findings]})
         else:
-            from orchestrator.records.terminal import render_findings
+            from orchestrator.reports.terminal import render_findings
 
             if not stories:
                 say("There is nothing to read. Engines log to stderr too: save both with 2>&1.")

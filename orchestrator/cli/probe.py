@@ -56,7 +56,7 @@ def probe(
         if as_json:
             print_json(readiness.model_dump(mode="json"))
         else:
-            from orchestrator.records.terminal import render_readiness
+            from orchestrator.reports.terminal import render_readiness
 
             console().print(render_readiness(readiness))
     raise typer.Exit(_EXITS[readiness.verdict])

@@ -20,7 +20,7 @@ def history(
     """
     with failing_cleanly(as_json):
         from orchestrator.cli import session
-        from orchestrator.records.terminal import render_history
+        from orchestrator.reports.terminal import render_history
         from orchestrator.rollout.history import history as read_history
 
         with session.at_head(inventory) as head:
@@ -56,15 +56,15 @@ def report(
         if as_json:
             print_json(found.model_dump(mode="json"))
         elif html:
-            from orchestrator.records.html import render_html
+            from orchestrator.reports.html import render_html
 
             say(render_html(found))
         elif markdown:
-            from orchestrator.records.markdown import render_markdown
+            from orchestrator.reports.markdown import render_markdown
 
             say(render_markdown(found))
         else:
-            from orchestrator.records.terminal import render_report
+            from orchestrator.reports.terminal import render_report
 
             console().print(render_report(found, full=True))
 
@@ -81,7 +81,7 @@ def diff(
     """
     with failing_cleanly(as_json):
         from orchestrator.cli import session
-        from orchestrator.records.terminal import render_diff
+        from orchestrator.reports.terminal import render_diff
         from orchestrator.rollout.history import diff as read_diff
 
         with session.at_head(inventory) as head:

@@ -89,7 +89,7 @@ def _plan_lines(planned: "Plan") -> Iterator[str]:
 
 
 def _show(findings: list["Finding"]) -> None:
-    from orchestrator.records.terminal import render_findings
+    from orchestrator.reports.terminal import render_findings
 
     if findings:
         console().print(render_findings(findings))

@@ -97,7 +97,7 @@ def finish(head: Head, report: Report, as_json: bool) -> NoReturn:
     if as_json:
         print_json(report.model_dump(mode="json"))
     else:
-        from orchestrator.records.terminal import render_report
+        from orchestrator.reports.terminal import render_report
 
         console().print(render_report(report, full=False))
     if not head.is_this_machine:

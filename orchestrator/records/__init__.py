@@ -1,1 +1,1 @@
-"""What rollouts leave behind, and its renderings."""
+"""What the head stores: the state, the lock and each rollout's record."""

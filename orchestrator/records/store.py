@@ -11,7 +11,7 @@ from orchestrator import __version__
 from orchestrator.config.spec import Spec
 from orchestrator.errors import Refusal
 from orchestrator.model import Value
-from orchestrator.records.files import Damaged, Stored, disk_full, keep_reserve, load, save, state_dir, write_atomically
+from orchestrator.records.files import Damaged, Stored, disk_full, keep_reserve, load, save, state_dir
 from orchestrator.records.report import Report, Trigger, Verdict
 from orchestrator.text import MIB
 
@@ -114,12 +114,6 @@ class Record:
 
     def save(self, name: str, value: Value) -> None:
         save(self.folder / f"{name}.json", value)
-
-    def save_report(self, report: Report) -> None:
-        from orchestrator.records.markdown import render_markdown
-
-        self.save("report", report)
-        write_atomically(self.folder / "report.md", render_markdown(report))
 
     def remove(self) -> None:
         self._secrets_file.unlink(missing_ok=True)

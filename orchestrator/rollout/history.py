@@ -2,11 +2,11 @@
 
 from orchestrator.errors import Refusal
 from orchestrator.findings import Finding
-from orchestrator.records.diff import Diff, diff_rollouts
 from orchestrator.records.files import Damaged
 from orchestrator.records.lock import rollout_under_way
 from orchestrator.records.report import Report
 from orchestrator.records.store import Record, newest_first
+from orchestrator.reports.diff import Diff, diff_rollouts
 
 
 def history(deployment: str | None, limit: int) -> tuple[list[Report], list[Finding]]:

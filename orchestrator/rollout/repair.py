@@ -19,6 +19,7 @@ from orchestrator.rollout import triage
 from orchestrator.rollout.aftercare import notify
 from orchestrator.rollout.layout import served_name
 from orchestrator.rollout.planner import LOOPBACK
+from orchestrator.rollout.reporting import save_report
 from orchestrator.rollout.run import Control
 from orchestrator.rollout.runner import carry_out, listen_for_signals, replay
 from orchestrator.rollout.status import Seen, instances_in, look_at, rank_statuses
@@ -134,7 +135,7 @@ def _add_cause(record: Record, report: Report, name: str) -> None:
         )
         position = len(errors_in(report.findings))
         findings = (*report.findings[:position], earlier, *report.findings[position:])
-        record.save_report(report.model_copy(update={"findings": findings}))
+        save_report(record, report.model_copy(update={"findings": findings}))
 
 
 def main() -> None:

@@ -5,8 +5,10 @@ from collections.abc import Mapping, Sequence
 
 from orchestrator.findings import SEVERITIES, Finding, errors_in
 from orchestrator.nodes.facts import Facts
+from orchestrator.records.files import write_atomically
 from orchestrator.records.report import NodeReport, RankReport, Report, Stopped, Verdict
 from orchestrator.records.store import Record
+from orchestrator.reports.markdown import render_markdown
 from orchestrator.rollout.prepare import Prepared
 from orchestrator.rollout.verify import Outcome
 
@@ -60,3 +62,8 @@ def _summary(verdict: Verdict, findings: Sequence[Finding], evicted: bool) -> st
         "cancelled": "It was cancelled, and its ranks were stopped." if evicted else "It was cancelled.",
         "interrupted": "It gave way to another command, or to a shutdown. Its ranks were left as they were.",
     }[verdict].strip()
+
+
+def save_report(record: Record, report: Report) -> None:
+    record.save("report", report)
+    write_atomically(record.folder / "report.md", render_markdown(report))

@@ -18,6 +18,7 @@ from orchestrator.records.report import Report, Restore, Trigger
 from orchestrator.records.state import load_state
 from orchestrator.records.store import Job, Record, create_record, prune
 from orchestrator.rollout.aftercare import notify
+from orchestrator.rollout.reporting import save_report
 from orchestrator.rollout.run import Control, Rollout
 
 
@@ -77,7 +78,7 @@ def carry_out(record: Record, cluster: Cluster, lock: Lock, control: Control, al
         outcome = result.model_dump(include={"deployment", "number", "verdict", "summary"})
         restores.append(Restore(source=source, **outcome))
     report = report.model_copy(update={"restores": tuple(restores)})
-    record.save_report(report)
+    save_report(record, report)
     return report
 
 
@@ -94,7 +95,7 @@ def _next_step(report: Report, rollout: Rollout) -> str:
 
 def _publish(record: Record, report: Report, spec: Spec, secrets: Mapping[str, str], rollout: Rollout) -> None:
     try:
-        record.save_report(report)
+        save_report(record, report)
     except OrchestrateError as error:
         rollout.journal.note(error.message)
     unattended = report.trigger in ("boot", "repair", "restore") and report.verdict not in ("refused", "interrupted")

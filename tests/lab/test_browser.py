@@ -12,8 +12,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from orchestrator.records.html import render_html
-from tests.records.samples import report, report_saying
+from orchestrator.reports.html import render_html
+from tests.reports.samples import report, report_saying
 
 FLAGS = "--headless --disable-gpu --disable-quic --no-first-run"
 FLAGS += " --disable-background-networking --disable-component-update --disable-sync"

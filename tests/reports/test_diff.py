@@ -1,9 +1,9 @@
 from orchestrator.config.spec import Spec
 from orchestrator.findings import Finding
-from orchestrator.records.diff import Diff, diff_rollouts
-from orchestrator.records.terminal import render_diff
-from tests.records.samples import report
-from tests.records.test_render import shown
+from orchestrator.reports.diff import Diff, diff_rollouts
+from orchestrator.reports.terminal import render_diff
+from tests.reports.samples import report
+from tests.reports.test_render import shown
 
 
 def spec(*, args, image="sha256:a", patch="YQ==", address="192.0.2.10"):

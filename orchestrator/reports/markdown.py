@@ -3,7 +3,8 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from orchestrator.records.blocks import (
+from orchestrator.records.report import Report
+from orchestrator.reports.blocks import (
     Badge,
     Block,
     Cell,
@@ -17,8 +18,7 @@ from orchestrator.records.blocks import (
     Verbatim,
     plain,
 )
-from orchestrator.records.outline import report_outline
-from orchestrator.records.report import Report
+from orchestrator.reports.outline import report_outline
 from orchestrator.text import duration, printable
 
 # An underscore inside a word is never emphasis, and finding codes are easier to search for without a backslash.

@@ -7,8 +7,8 @@ from importlib.resources import files
 from jinja2 import Environment, StrictUndefined
 from markupsafe import Markup
 
-from orchestrator.records.outline import report_outline
 from orchestrator.records.report import Report
+from orchestrator.reports.outline import report_outline
 from orchestrator.text import duration, printable
 
 

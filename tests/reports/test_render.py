@@ -13,12 +13,12 @@ from markdown_it import MarkdownIt
 from rich.cells import cell_len
 from rich.console import Console
 
-from orchestrator.records.html import render_html
-from orchestrator.records.markdown import render_markdown
 from orchestrator.records.report import Phase, Report
-from orchestrator.records.terminal import fold_command, render_history, render_readiness, render_report
+from orchestrator.reports.html import render_html
+from orchestrator.reports.markdown import render_markdown
+from orchestrator.reports.terminal import fold_command, render_history, render_readiness, render_report
 from orchestrator.text import printable
-from tests.records.samples import CURL, report, report_saying
+from tests.reports.samples import CURL, report, report_saying
 
 FEWER = settings(max_examples=settings().max_examples // 3)
 SCHEMA = Path(__file__).parents[2] / "docs/schemas/report.json"

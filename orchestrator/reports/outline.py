@@ -5,7 +5,8 @@ from collections.abc import Iterable, Sequence
 from datetime import datetime
 
 from orchestrator.findings import Finding
-from orchestrator.records.blocks import (
+from orchestrator.records.report import Report
+from orchestrator.reports.blocks import (
     Badge,
     Block,
     Command,
@@ -18,7 +19,6 @@ from orchestrator.records.blocks import (
     Tone,
     Verbatim,
 )
-from orchestrator.records.report import Report
 from orchestrator.results import Exchange, ProbeResult, Readiness
 from orchestrator.text import duration, gib
 

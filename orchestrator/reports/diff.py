@@ -10,9 +10,9 @@ from pydantic import JsonValue
 from orchestrator.config.spec import File, Spec
 from orchestrator.findings import Finding
 from orchestrator.model import Value
-from orchestrator.records.blocks import Block, Fields, Section, Table, Verbatim
-from orchestrator.records.outline import badge
 from orchestrator.records.report import Report, Verdict
+from orchestrator.reports.blocks import Block, Fields, Section, Table, Verbatim
+from orchestrator.reports.outline import badge
 from orchestrator.text import duration
 
 

@@ -13,8 +13,9 @@ from rich.console import Console, ConsoleOptions, RenderableType, RenderResult
 from rich.text import Text
 
 from orchestrator.findings import Finding
-from orchestrator.records import outline
-from orchestrator.records.blocks import (
+from orchestrator.records.report import Report
+from orchestrator.reports import outline
+from orchestrator.reports.blocks import (
     Badge,
     Block,
     Cell,
@@ -28,12 +29,11 @@ from orchestrator.records.blocks import (
     Verbatim,
     plain,
 )
-from orchestrator.records.report import Report
 from orchestrator.results import Readiness
 from orchestrator.text import duration, printable
 
 if TYPE_CHECKING:
-    from orchestrator.records.diff import Diff
+    from orchestrator.reports.diff import Diff
 
 _STYLES = {"good": "bold green", "bad": "bold red", "warn": "bold yellow", "quiet": "bold blue"}
 _NARROWEST_COLUMN = 18
@@ -58,7 +58,7 @@ def render_history(reports: Iterable[Report]) -> RenderableType:
 
 
 def render_diff(diff: "Diff") -> RenderableType:
-    from orchestrator.records.diff import diff_outline
+    from orchestrator.reports.diff import diff_outline
 
     return _Page(diff_outline(diff))
 
