@@ -17,7 +17,7 @@ from orchestrator.remote.head import connect
 from orchestrator.remote.here import shell_from_here
 from orchestrator.remote.root import AskPassword, run_as_root
 from orchestrator.rollout import autostart, operate
-from orchestrator.rollout.stops import steps_for_ours
+from orchestrator.stale.stops import steps_for_ours
 
 # Named one by one, because ORCHESTRATE_STATE may be a folder that holds other things too.
 _WORKING_FILES = ("ranks", "secrets", "cache", "checks", "ssh", "versions", "reserve", "repair.sh", "lock")

@@ -8,11 +8,11 @@ from orchestrator.engines import ENGINES
 from orchestrator.findings import Finding
 from orchestrator.nodes import sudo
 from orchestrator.nodes.facts import Facts, Instance
-from orchestrator.rollout import stops
 from orchestrator.rollout.layout import Slot, lay_out
 from orchestrator.rollout.plan import Plan
 from orchestrator.rollout.planner import plan_ranks, rendezvous_port
-from orchestrator.rollout.survey import Needs, Survey, survey
+from orchestrator.stale import stops
+from orchestrator.stale.decide import Clearance, Needs, decide
 from orchestrator.text import gib
 
 
@@ -20,7 +20,7 @@ from orchestrator.text import gib
 class Assessment:
     plan: Plan
     superseded: tuple[Instance, ...]
-    surveys: Mapping[str, Survey]
+    clearances: Mapping[str, Clearance]
 
 
 def assess(
@@ -37,22 +37,22 @@ def assess(
     }
     replaced = {spec.name} | (set() if alongside else in_the_way - spares)
     superseded = tuple(instance for instance in instances if instance.deployment in replaced)
-    surveys = {
-        name: survey(facts[name], need, spec.inventory, [old for old in superseded if old.node == name])
+    clearances = {
+        name: decide(facts[name], need, spec.inventory, [old for old in superseded if old.node == name])
         for name, need in needs.items()
     }
-    taken = {port for found in surveys.values() for port in found.staying_ports}
+    taken = {port for found in clearances.values() for port in found.staying_ports}
     taken |= {port for other in others if other.deployment not in replaced for port in other.ports}
     ranks = plan_ranks(spec, slots, facts, taken, number)
     findings = []
-    for name, found in surveys.items():
+    for name, found in clearances.items():
         findings += [*found.findings, *_privileges(spec, facts[name], found)]
         findings += _room(spec, [slot for slot in slots if slot.node == name], facts[name], found)
         theirs = {c.name for c in facts[name].containers or ()} - {i.handle for i in facts[name].instances}
         findings += [_name_in_use(name, rank.handle) for rank in ranks if rank.node == name and rank.handle in theirs]
     planned = [
         *(stops.describe_ours(old, spec.name) for old in superseded),
-        *(stops.describe(facts[name], stale) for name, found in surveys.items() for stale in found.stale),
+        *(stops.describe(facts[name], stale) for name, found in clearances.items() for stale in found.stale),
     ]
     plan = Plan(
         deployment=spec.name,
@@ -64,7 +64,7 @@ def assess(
         stops=tuple(planned),
         findings=tuple(findings),
     )
-    return Assessment(plan, superseded, surveys)
+    return Assessment(plan, superseded, clearances)
 
 
 def _gpus_of_others(spec: Spec, facts: Facts) -> set[int]:
@@ -87,7 +87,7 @@ def _needs(spec: Spec, slots: Sequence[Slot], node: str, alongside: bool) -> Nee
     )
 
 
-def _privileges(spec: Spec, facts: Facts, found: Survey) -> Iterator[Finding]:
+def _privileges(spec: Spec, facts: Facts, found: Clearance) -> Iterator[Finding]:
     for stale in found.stale:
         if denied := [argv for argv in stops.root_commands(facts, stale.workload) if not sudo.allowed(facts, argv)]:
             message = f"Stopping {stale.workload.name} on {facts.node} needs sudo without a password."
@@ -101,7 +101,7 @@ def _privileges(spec: Spec, facts: Facts, found: Survey) -> Iterator[Finding]:
         yield Finding(code="cache_drop_denied", severity="warning", node=facts.node, message=message, fix=fix)
 
 
-def _room(spec: Spec, slots: Sequence[Slot], facts: Facts, found: Survey) -> Iterator[Finding]:
+def _room(spec: Spec, slots: Sequence[Slot], facts: Facts, found: Clearance) -> Iterator[Finding]:
     gpus = {gpu.index: gpu for gpu in facts.gpus or ()}
     for slot in slots if gpus else ():
         for index in slot.gpus:

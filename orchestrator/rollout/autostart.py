@@ -19,7 +19,7 @@ from orchestrator.records.lock import take_lock
 from orchestrator.records.state import load_state, save_state
 from orchestrator.records.store import newest_first
 from orchestrator.rollout.launcher import write_launcher
-from orchestrator.rollout.workloads import model_servers
+from orchestrator.stale.workloads import model_servers
 
 SERVICE = "/etc/systemd/system/orchestrate-repair.service"
 TIMER = "/etc/systemd/system/orchestrate-repair.timer"

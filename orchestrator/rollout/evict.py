@@ -14,10 +14,10 @@ from orchestrator.nodes.logs import SavedLog, read_log_within
 from orchestrator.records.events import Event
 from orchestrator.records.state import load_state
 from orchestrator.records.store import Record
-from orchestrator.rollout import stops
 from orchestrator.rollout.assess import Assessment, memory_needed
-from orchestrator.rollout.commands import program
 from orchestrator.rollout.context import Context
+from orchestrator.stale import stops
+from orchestrator.stale.programs import program
 from orchestrator.text import Redactor, gib
 from orchestrator.waiting import poll
 
@@ -60,13 +60,13 @@ def evict(context: Context, assessment: Assessment, record: Record, abandon: thr
     save_logs(context.cluster, assessment.superseded, record.logs / "stopped", context.secrets.values())
 
     def clear(node: str) -> Facts:
-        facts, found = context.facts[node], assessment.surveys.get(node)
+        facts, found = context.facts[node], assessment.clearances.get(node)
         jobs = [stops.steps_for_ours(facts, old) for old in assessment.superseded if old.node == node]
         jobs += [stops.steps_for(facts, stale.workload) for stale in (found.stale if found else ())]
         run_stops(context.cluster, node, jobs)
         return _await_release(context, assessment, node, abandon, stopped_any=bool(jobs)) if found else facts
 
-    return each(dict.fromkeys([*assessment.surveys, *(old.node for old in assessment.superseded)]), clear)
+    return each(dict.fromkeys([*assessment.clearances, *(old.node for old in assessment.superseded)]), clear)
 
 
 def _await_release(
@@ -95,7 +95,7 @@ def _await_release(
 
 
 def _still_held(context: Context, assessment: Assessment, now: Facts) -> OrchestrateError | None:
-    node, found, before = now.node, assessment.surveys[now.node], context.facts[now.node]
+    node, found, before = now.node, assessment.clearances[now.node], context.facts[now.node]
     ranks = [rank for rank in assessment.plan.ranks if rank.node == node]
     reboot = f"If it does not clear, {node} needs a reboot."
     if holder := next((holder for holder in now.holders or () if holder.pid in found.leaving_pids), None):

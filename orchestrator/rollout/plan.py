@@ -5,7 +5,7 @@ from typing import Literal
 from orchestrator.findings import Finding
 from orchestrator.model import Value
 from orchestrator.nodes.facts import Runtime
-from orchestrator.records.report import Stopped
+from orchestrator.stale.stops import Stop
 
 Role = Literal["head", "worker", "prefill", "decode", "router"]
 
@@ -39,15 +39,6 @@ class Rank(Value):
     labels: dict[str, str]
     run: tuple[str, ...]
     """What starts the rank on its node."""
-
-
-class Stop(Stopped):
-    confirm: bool = False
-    """Neither ours nor listed under `evict`, so a terminal asks first."""
-
-    @property
-    def key(self) -> str:
-        return f"{self.node}/{self.name}"
 
 
 class Copy(Value):

@@ -119,7 +119,7 @@ def prepare(context: Context, job: Job, state: State, number: int, *, fetch: boo
     assessment = assessed()
     # A replayed spec has passed already, and its checks would only prolong the outage.
     if not replaying:
-        staying = {node: sum(found.staying_memory.values()) for node, found in assessment.surveys.items()}
+        staying = {node: sum(found.staying_memory.values()) for node, found in assessment.clearances.items()}
         findings += preflight.check_launch(context, assessment.plan, staying=staying)
     if fetch and time.monotonic() - began > _FACTS_GO_STALE_SECONDS:
         context = look_around(context.spec, context.cluster, context.secrets, state, context.emit)

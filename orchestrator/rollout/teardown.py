@@ -8,7 +8,7 @@ from orchestrator.nodes.cluster import Cluster, try_each
 from orchestrator.nodes.facts import Facts, Instance
 from orchestrator.nodes.gather import gather
 from orchestrator.rollout.evict import run_stops
-from orchestrator.rollout.stops import steps_for_ours
+from orchestrator.stale.stops import steps_for_ours
 
 
 def remove_ranks(cluster: Cluster, facts: Facts, ranks: Iterable[Instance]) -> None:

@@ -9,9 +9,9 @@ from orchestrator.config.inventory import Keep
 from orchestrator.errors import Refusal
 from orchestrator.nodes import sudo
 from orchestrator.nodes.facts import Facts
-from orchestrator.rollout.commands import program
-from orchestrator.rollout.owners import ProcessTable
-from orchestrator.rollout.workloads import model_servers
+from orchestrator.stale.owners import ProcessTable
+from orchestrator.stale.programs import program
+from orchestrator.stale.workloads import model_servers
 from orchestrator.text import GIB
 
 _OTHER = "holds the GPU"

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 
 from orchestrator.nodes.facts import Container, Facts, Process, Unit
-from orchestrator.rollout.commands import is_incidental, is_launch_script, program, simple_commands, will_serve
+from orchestrator.stale.programs import is_incidental, is_launch_script, program, simple_commands, will_serve
 
 _COMPOSE = "com.docker.compose."
 _DOCKER_VERBS = ("compose", "run", "start", "attach", "wait", "logs", "exec")

@@ -9,10 +9,10 @@ from fnmatch import fnmatchcase
 from orchestrator.config.inventory import Inventory, Keep
 from orchestrator.findings import Finding
 from orchestrator.nodes.facts import Facts, Instance, Listener, Process
-from orchestrator.rollout.commands import is_incidental, program
-from orchestrator.rollout.obstacles import gpu_in_use, port_in_use
-from orchestrator.rollout.owners import ProcessTable
-from orchestrator.rollout.workloads import Workload, model_servers
+from orchestrator.stale.obstacles import gpu_in_use, port_in_use
+from orchestrator.stale.owners import ProcessTable
+from orchestrator.stale.programs import is_incidental, program
+from orchestrator.stale.workloads import Workload, model_servers
 from orchestrator.text import GIB
 
 _SMALL_HOLDER = GIB
@@ -41,7 +41,7 @@ class Stale:
 
 
 @dataclass
-class Survey:
+class Clearance:
     stale: list[Stale] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
     staying_memory: dict[int, int] = field(default_factory=dict)
@@ -50,8 +50,8 @@ class Survey:
     leaving_pids: set[int] = field(default_factory=set)
 
 
-def survey(facts: Facts, needs: Needs, inventory: Inventory, superseded: Sequence[Instance]) -> Survey:
-    table, result = ProcessTable(facts), Survey()
+def decide(facts: Facts, needs: Needs, inventory: Inventory, superseded: Sequence[Instance]) -> Clearance:
+    table, result = ProcessTable(facts), Clearance()
     ours = {instance: _pids_of(table, instance) for instance in facts.instances}
     our_pids, our_containers = set().union(*ours.values()), {instance.handle for instance in ours}
     kept = list(_listed(table, inventory.keep))

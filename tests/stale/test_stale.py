@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from orchestrator.findings import errors_in
 from orchestrator.nodes.facts import Listener
 from orchestrator.rollout.assess import assess
-from orchestrator.rollout.commands import server_kind, will_serve
-from orchestrator.rollout.stops import steps_for
+from orchestrator.stale.programs import server_kind, will_serve
+from orchestrator.stale.stops import steps_for
 from tests.hosts import MANAGER, Host, spec_for
 
 VLLM = "/usr/bin/python3 /usr/local/bin/vllm serve acme/m"

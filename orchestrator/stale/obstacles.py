@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 from orchestrator.findings import Finding
 from orchestrator.nodes.facts import GpuHolder, Listener, Process
-from orchestrator.rollout.commands import is_incidental, is_nameless, program
-from orchestrator.rollout.owners import ProcessTable
+from orchestrator.stale.owners import ProcessTable
+from orchestrator.stale.programs import is_incidental, is_nameless, program
 from orchestrator.text import gib
 
 

@@ -6,16 +6,25 @@ from collections.abc import Iterator, Sequence
 
 from orchestrator.nodes import runtimes, sudo
 from orchestrator.nodes.facts import Facts, Instance, Process
-from orchestrator.rollout.commands import program, server_kind
-from orchestrator.rollout.owners import ProcessTable
-from orchestrator.rollout.plan import Stop
-from orchestrator.rollout.survey import Stale
-from orchestrator.rollout.workloads import Workload
+from orchestrator.records.report import Stopped
+from orchestrator.stale.decide import Stale
+from orchestrator.stale.owners import ProcessTable
+from orchestrator.stale.programs import program, server_kind
+from orchestrator.stale.workloads import Workload
 from orchestrator.text import REDACTED
 
 Steps = list[list[object]]
 _GRACE_SECONDS = 10
 _SECRET_FLAG = re.compile(r"-hft|(--|\w+_)[\w-]*(keys?|token|password|secret)", re.IGNORECASE)
+
+
+class Stop(Stopped):
+    confirm: bool = False
+    """Neither ours nor listed under `evict`, so a terminal asks first."""
+
+    @property
+    def key(self) -> str:
+        return f"{self.node}/{self.name}"
 
 
 def describe_ours(instance: Instance, by: str) -> Stop:

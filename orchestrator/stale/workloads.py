@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass
 
 from orchestrator.nodes.facts import Container, Facts, Process, Unit
-from orchestrator.rollout import commands
-from orchestrator.rollout.commands import program
-from orchestrator.rollout.owners import ProcessTable
+from orchestrator.stale import programs
+from orchestrator.stale.owners import ProcessTable
+from orchestrator.stale.programs import program
 
 
 @dataclass(frozen=True)
@@ -52,21 +52,21 @@ def model_servers(facts: Facts) -> list[Workload]:
 
 
 def _kind(table: ProcessTable, process: Process) -> str | None:
-    kind = commands.server_kind(process.argv)
+    kind = programs.server_kind(process.argv)
     if kind and (kind != "Ray" or program(process.argv) == "ray"):
         return kind
     # Under a living program, Ray's daemons and an engine's workers are a library in somebody's job.
     parent = table.by_pid.get(process.parent)
-    orphaned = parent is None or parent.pid == 1 or commands.is_wrapper(parent.argv)
-    return (kind or commands.worker_kind(process.argv)) if orphaned else None
+    orphaned = parent is None or parent.pid == 1 or programs.is_wrapper(parent.argv)
+    return (kind or programs.worker_kind(process.argv)) if orphaned else None
 
 
 def _works_for_a_job(table: ProcessTable, kind: str, members: Sequence[Process], servers: Set[int]) -> bool:
     """Whether a Ray cluster runs somebody's tasks, or the engine of a script rather than of a server."""
-    if any(commands.is_job_on_ray(member.argv) for member in members):
+    if any(programs.is_job_on_ray(member.argv) for member in members):
         return True
-    drivers = (p for p in table.facts.processes if commands.worker_kind(p.argv) and p.pid not in servers)
-    return kind == "Ray" and any(commands.is_engine_on_ray(member.argv) for member in members) and any(drivers)
+    drivers = (p for p in table.facts.processes if programs.worker_kind(p.argv) and p.pid not in servers)
+    return kind == "Ray" and any(programs.is_engine_on_ray(member.argv) for member in members) and any(drivers)
 
 
 def _with_owner(table: ProcessTable, kind: str, members: list[Process], servers: Set[int]) -> Workload | None:
@@ -75,8 +75,8 @@ def _with_owner(table: ProcessTable, kind: str, members: list[Process], servers:
     above = {ancestor.pid for member in members for ancestor in table.ancestors(member)}
 
     def belongs(process: Process) -> bool:
-        launches = process.pid in above and commands.is_launch_script(process.argv)
-        return process.pid in pids or launches or commands.is_incidental(process.argv)
+        launches = process.pid in above and programs.is_launch_script(process.argv)
+        return process.pid in pids or launches or programs.is_incidental(process.argv)
 
     if container := table.container_of(members[0]):
         everyone = table.in_container(container)
@@ -100,13 +100,13 @@ def _about_to_serve(table: ProcessTable, seen: Set[int]) -> Iterator[Workload]:
     """Owners that are between restarts, or still in the script that leads up to their server."""
 
     def preparing(members: Sequence[Process]) -> bool:
-        return all(member.pid not in seen and commands.is_set_up(member.argv) for member in members)
+        return all(member.pid not in seen and programs.is_set_up(member.argv) for member in members)
 
     for container in table.containers:
-        if (kind := commands.will_serve(container.command)) and preparing(members := table.in_container(container)):
+        if (kind := programs.will_serve(container.command)) and preparing(members := table.in_container(container)):
             yield Workload(kind, tuple(members), container, table.unit_behind(container))
     for unit in table.units:
-        if (kind := commands.will_serve(unit.command)) and not table.containers_of(unit):
+        if (kind := programs.will_serve(unit.command)) and not table.containers_of(unit):
             members = table.in_unit(unit)
             if (members or not unit.settled) and preparing(members):
                 yield Workload(kind, tuple(members), unit=unit)
