@@ -24,7 +24,7 @@ from orchestrator.text import gib
 
 if TYPE_CHECKING:
     from orchestrator.findings import Finding
-    from orchestrator.rollout.plan import Plan
+    from orchestrator.planning.plan import Plan
 
 
 def plan(

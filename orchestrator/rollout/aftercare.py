@@ -8,8 +8,8 @@ from orchestrator.config.spec import Spec
 from orchestrator.errors import OrchestrateError
 from orchestrator.findings import Finding
 from orchestrator.nodes import runtimes
-from orchestrator.rollout.context import Context
-from orchestrator.rollout.plan import Rank
+from orchestrator.planning.context import Context
+from orchestrator.planning.plan import Rank
 
 _AFTER_SECONDS = 3600
 

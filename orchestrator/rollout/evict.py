@@ -11,11 +11,11 @@ from orchestrator.nodes.cluster import Cluster, each
 from orchestrator.nodes.facts import Facts, Instance
 from orchestrator.nodes.gather import gather
 from orchestrator.nodes.logs import SavedLog, read_log_within
+from orchestrator.planning.assess import Assessment, memory_needed
+from orchestrator.planning.context import Context
 from orchestrator.records.events import Event
 from orchestrator.records.state import load_state
 from orchestrator.records.store import Record
-from orchestrator.rollout.assess import Assessment, memory_needed
-from orchestrator.rollout.context import Context
 from orchestrator.stale import stops
 from orchestrator.stale.programs import program
 from orchestrator.text import Redactor, gib

@@ -3,10 +3,10 @@
 from collections.abc import Mapping, Sequence
 
 from orchestrator.nodes.facts import Facts, Instance
+from orchestrator.planning.plan import Plan
 from orchestrator.records.report import Verdict
 from orchestrator.records.state import State
 from orchestrator.records.store import Job
-from orchestrator.rollout.plan import Plan
 
 
 def begun(

@@ -1,18 +1,13 @@
 """Puts each rank's files on its node and starts it, all at once."""
 
-import base64
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
-from orchestrator.config.spec import Spec
-from orchestrator.engines import ENGINES, ray
 from orchestrator.errors import OrchestrateError
 from orchestrator.nodes import runtimes
 from orchestrator.nodes.cluster import each
-from orchestrator.rollout.context import Context
-from orchestrator.rollout.plan import Rank
-
-Files = dict[str, tuple[int, str]]
-"""A path in the rank's folder, to its mode and its content in base64."""
+from orchestrator.planning.context import Context
+from orchestrator.planning.folder import encoded, rank_files
+from orchestrator.planning.plan import Rank
 
 
 def launch(context: Context, ranks: Sequence[Rank]) -> None:
@@ -30,22 +25,3 @@ def _start(context: Context, rank: Rank) -> None:
     if done["status"]:
         message = f"{rank.name} could not be started on {rank.node}: {done['errors'].strip()}"
         raise OrchestrateError(message, code="start_failed", node=rank.node)
-
-
-def rank_files(spec: Spec, rank: Rank, secrets: Mapping[str, str]) -> Files:
-    private = {name: secrets.get(name, "") for name in (*rank.secrets, *([ray.TOKEN] if spec.recipe.ray else []))}
-    if spec.inventory.api_key and rank.role != "worker":
-        private |= ENGINES[spec.recipe.engine].key_files(secrets.get(spec.inventory.api_key, ""))
-    files = encoded(rank.files) | encoded({f"secrets/{name}": value for name, value in private.items()}, 0o600)
-    for index, patch in enumerate(spec.patches.values()):
-        files[f"patches/{index}"] = (0o755 if patch.executable else 0o644, patch.base64)
-    for mod in spec.mods:
-        for path, file in mod.files.items():
-            files[f"mods/{mod.name}/{path}"] = (0o755 if file.executable or path == "run.sh" else 0o644, file.base64)
-    return files
-
-
-def encoded(texts: Mapping[str, str], mode: int = 0o644) -> Files:
-    return {
-        name: (mode, base64.b64encode(text.encode(errors="surrogateescape")).decode()) for name, text in texts.items()
-    }

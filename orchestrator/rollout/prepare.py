@@ -12,14 +12,14 @@ from orchestrator.findings import Finding, errors_in
 from orchestrator.nodes.cluster import Cluster, try_each
 from orchestrator.nodes.facts import Facts
 from orchestrator.nodes.gather import gather
+from orchestrator.planning.assess import Assessment, assess
+from orchestrator.planning.context import Context
+from orchestrator.planning.ranks import fingerprint
 from orchestrator.records.events import Emit
 from orchestrator.records.files import state_dir
 from orchestrator.records.state import Deployment, State
 from orchestrator.records.store import Job, Record
 from orchestrator.rollout import preflight, staging
-from orchestrator.rollout.assess import Assessment, assess
-from orchestrator.rollout.context import Context
-from orchestrator.rollout.planner import fingerprint
 
 _FACTS_GO_STALE_SECONDS = 5
 # Going on regardless would stop the old model for a launch that cannot start.

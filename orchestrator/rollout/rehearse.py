@@ -8,16 +8,16 @@ from orchestrator.config.recipe import Container, Recipe
 from orchestrator.config.spec import Pins, Spec
 from orchestrator.findings import Finding
 from orchestrator.nodes.cluster import Cluster
+from orchestrator.planning.assess import assess
+from orchestrator.planning.context import Context
+from orchestrator.planning.plan import Plan
+from orchestrator.planning.ranks import offline_facts
 from orchestrator.records.events import Emit
 from orchestrator.records.files import state_dir
 from orchestrator.records.lock import take_lock
 from orchestrator.records.state import Refreshed, change_deployment, load_state
 from orchestrator.records.store import Job, Record, newest_first
 from orchestrator.rollout import preflight, staging
-from orchestrator.rollout.assess import assess
-from orchestrator.rollout.context import Context
-from orchestrator.rollout.plan import Plan
-from orchestrator.rollout.planner import offline_facts
 from orchestrator.rollout.prepare import is_running, known_pins, look_around, prepare, with_pins
 from orchestrator.rollout.submit import completed_secrets
 from orchestrator.text import Redactor

@@ -10,6 +10,8 @@ from orchestrator.diagnosis import diagnose
 from orchestrator.errors import OrchestrateError
 from orchestrator.findings import Finding, errors_in
 from orchestrator.nodes.cluster import Cluster
+from orchestrator.planning.layout import served_name
+from orchestrator.planning.ranks import LOOPBACK
 from orchestrator.records.files import state_dir
 from orchestrator.records.lock import Holder, Lock, current_holder
 from orchestrator.records.report import Report, Trigger
@@ -17,8 +19,6 @@ from orchestrator.records.state import Deployment, change_deployment, load_state
 from orchestrator.records.store import Job, Record, create_record, prune
 from orchestrator.rollout import triage
 from orchestrator.rollout.aftercare import notify
-from orchestrator.rollout.layout import served_name
-from orchestrator.rollout.planner import LOOPBACK
 from orchestrator.rollout.reporting import save_report
 from orchestrator.rollout.run import Control
 from orchestrator.rollout.runner import carry_out, listen_for_signals, replay

@@ -64,7 +64,7 @@ def rollback_target(number: int | None) -> tuple[int, Spec]:
             message = f"Rollout {number} did not pass: its verdict was {verdict}."
             raise Refusal(message, "`orchestrate history` shows those that did.", code="never_passed")
         return number, Record(number).spec()
-    from orchestrator.rollout.planner import fingerprint
+    from orchestrator.planning.ranks import fingerprint
 
     state, serving = load_state(), set()
     for deployment in map(state.of, state.wanted):

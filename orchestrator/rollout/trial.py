@@ -8,10 +8,10 @@ from contextlib import suppress
 from orchestrator.errors import OrchestrateError
 from orchestrator.nodes import runtimes
 from orchestrator.nodes.shell import Completed
-from orchestrator.rollout.context import Context
-from orchestrator.rollout.entry import trial_script
-from orchestrator.rollout.launch import encoded, rank_files
-from orchestrator.rollout.plan import Rank
+from orchestrator.planning.context import Context
+from orchestrator.planning.folder import encoded, rank_files
+from orchestrator.planning.plan import Rank
+from orchestrator.planning.scripts import trial_script
 from orchestrator.text import GIB, MIB
 
 _KILLED = 137

@@ -12,12 +12,12 @@ from orchestrator.errors import OrchestrateError
 from orchestrator.findings import Finding, errors_in
 from orchestrator.nodes.cluster import Cluster
 from orchestrator.nodes.parsers import number
+from orchestrator.planning.context import Context
+from orchestrator.planning.layout import served_name
+from orchestrator.planning.plan import Rank
 from orchestrator.records.journal import Journal
 from orchestrator.records.report import Verdict
 from orchestrator.results import Readiness
-from orchestrator.rollout.context import Context
-from orchestrator.rollout.layout import served_name
-from orchestrator.rollout.plan import Rank
 from orchestrator.rollout.watch import Watch
 from orchestrator.text import Redactor, authority, duration
 from orchestrator.waiting import poll

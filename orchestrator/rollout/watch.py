@@ -13,9 +13,9 @@ from orchestrator.errors import OrchestrateError
 from orchestrator.nodes import runtimes
 from orchestrator.nodes.gather import gather
 from orchestrator.nodes.logs import SavedLog, read_log
+from orchestrator.planning.context import Context
+from orchestrator.planning.plan import Rank
 from orchestrator.records.journal import Journal
-from orchestrator.rollout.context import Context
-from orchestrator.rollout.plan import Rank
 from orchestrator.text import Redactor
 from orchestrator.waiting import poll
 

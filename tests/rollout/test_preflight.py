@@ -13,9 +13,9 @@ from orchestrator.config.recipe import Recipe
 from orchestrator.config.spec import Pins, Spec, Weights
 from orchestrator.nodes.facts import Facts, Gpu, Interface, Process, RdmaDevice
 from orchestrator.nodes.shell import Completed
-from orchestrator.rollout.layout import lay_out
-from orchestrator.rollout.plan import Plan
-from orchestrator.rollout.planner import plan_ranks
+from orchestrator.planning.layout import lay_out
+from orchestrator.planning.plan import Plan
+from orchestrator.planning.ranks import plan_ranks
 from orchestrator.rollout.preflight import answers, check_launch, check_nodes, engine, host, model, network
 from orchestrator.rollout.staging import stage
 from orchestrator.text import GIB

@@ -21,7 +21,7 @@ from orchestrator.nodes.facts import Facts, Interface
 from orchestrator.nodes.local import LocalShell
 from orchestrator.nodes.scripts import weights
 from orchestrator.nodes.scripts.images import describe
-from orchestrator.rollout.context import Context
+from orchestrator.planning.context import Context
 from orchestrator.rollout.staging import choice, images, preview, stage
 from orchestrator.rollout.staging.jobs import Job, JobFailed
 from orchestrator.rollout.staging.survey import Holding, Image, Images, Place

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from orchestrator.findings import errors_in
 from orchestrator.nodes.facts import Listener
-from orchestrator.rollout.assess import assess
+from orchestrator.planning.assess import assess
 from orchestrator.stale.programs import server_kind, will_serve
 from orchestrator.stale.stops import steps_for
 from tests.hosts import MANAGER, Host, spec_for

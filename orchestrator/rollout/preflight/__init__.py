@@ -9,8 +9,8 @@ from orchestrator.config.inventory import Node
 from orchestrator.errors import OrchestrateError
 from orchestrator.findings import Finding
 from orchestrator.nodes.cluster import each
-from orchestrator.rollout.context import Context
-from orchestrator.rollout.plan import Plan, Rank
+from orchestrator.planning.context import Context
+from orchestrator.planning.plan import Plan, Rank
 from orchestrator.rollout.preflight import host, model, network
 from orchestrator.rollout.preflight.engine import ask_engines
 from orchestrator.rollout.preflight.found import error, unknown

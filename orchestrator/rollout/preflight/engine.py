@@ -10,10 +10,10 @@ from orchestrator.findings import Finding, errors_in
 from orchestrator.nodes.cluster import each
 from orchestrator.nodes.runtimes import Mount
 from orchestrator.nodes.shell import Completed
+from orchestrator.planning.context import Context
+from orchestrator.planning.plan import Rank
+from orchestrator.planning.ranks import on_node
 from orchestrator.records.events import Event
-from orchestrator.rollout.context import Context
-from orchestrator.rollout.plan import Rank
-from orchestrator.rollout.planner import on_node
 from orchestrator.rollout.preflight import answers, cache
 from orchestrator.rollout.preflight.found import error, unknown
 from orchestrator.rollout.staging.jobs import source

@@ -9,7 +9,7 @@ from typing import Any
 from orchestrator.config.spec import Spec
 from orchestrator.findings import Finding
 from orchestrator.nodes.facts import Facts
-from orchestrator.rollout.plan import Rank
+from orchestrator.planning.plan import Rank
 from orchestrator.rollout.preflight.found import error, unknown, warning
 from orchestrator.rollout.staging.hub import not_writable
 from orchestrator.text import GIB, MIB, gib

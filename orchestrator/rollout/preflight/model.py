@@ -9,7 +9,7 @@ from orchestrator.config.recipe import Args
 from orchestrator.config.spec import Spec
 from orchestrator.findings import Finding
 from orchestrator.nodes.facts import Facts
-from orchestrator.rollout.plan import Rank
+from orchestrator.planning.plan import Rank
 from orchestrator.rollout.preflight.found import error, unknown, warning
 from orchestrator.text import gib
 

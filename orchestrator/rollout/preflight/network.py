@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from orchestrator.config.inventory import Node
 from orchestrator.findings import Finding
 from orchestrator.nodes.facts import Facts, Interface
-from orchestrator.rollout.plan import Rank
+from orchestrator.planning.plan import Rank
 from orchestrator.rollout.preflight.found import error, unknown, warning
 from orchestrator.text import GIB
 

@@ -2,8 +2,8 @@
 
 from orchestrator.config.spec import Pins
 from orchestrator.findings import Finding
-from orchestrator.rollout.context import Context
-from orchestrator.rollout.plan import Copy
+from orchestrator.planning.context import Context
+from orchestrator.planning.plan import Copy
 from orchestrator.rollout.staging.images import ImageStaging, protect_images
 from orchestrator.rollout.staging.models import ModelStaging
 from orchestrator.rollout.staging.survey import take_survey

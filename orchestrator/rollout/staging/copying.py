@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from orchestrator.errors import OrchestrateError, Refusal
-from orchestrator.rollout.context import Context
+from orchestrator.planning.context import Context
 from orchestrator.rollout.staging.jobs import Job, JobFailed, Meter
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from orchestrator.errors import Refusal
 from orchestrator.nodes.facts import Facts
-from orchestrator.rollout.context import Context
+from orchestrator.planning.context import Context
 from orchestrator.rollout.staging.jobs import Job, JobFailed, Meter
 from orchestrator.rollout.staging.wants import Want
 from orchestrator.text import GIB, Redactor

@@ -9,9 +9,9 @@ from orchestrator.config.spec import Pins
 from orchestrator.errors import Refusal
 from orchestrator.findings import Finding
 from orchestrator.nodes.cluster import each, try_each
+from orchestrator.planning.context import Context
+from orchestrator.planning.plan import Copy
 from orchestrator.records.events import Event
-from orchestrator.rollout.context import Context
-from orchestrator.rollout.plan import Copy
 from orchestrator.rollout.staging.copying import copy
 from orchestrator.rollout.staging.survey import Image, Images, all_images
 from orchestrator.text import gib

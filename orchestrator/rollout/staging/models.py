@@ -7,8 +7,8 @@ from orchestrator.errors import Refusal
 from orchestrator.findings import Finding, errors_in
 from orchestrator.nodes.cluster import each
 from orchestrator.nodes.scripts.weights import PARTIAL
-from orchestrator.rollout.context import Context
-from orchestrator.rollout.plan import Copy
+from orchestrator.planning.context import Context
+from orchestrator.planning.plan import Copy
 from orchestrator.rollout.staging import choice, hub
 from orchestrator.rollout.staging.copying import copy
 from orchestrator.rollout.staging.survey import Holding, Place, look_for_model

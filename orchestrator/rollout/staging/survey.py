@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 
 from orchestrator.config.spec import Pins
 from orchestrator.nodes.cluster import Cluster, each
-from orchestrator.rollout.context import Context
+from orchestrator.planning.context import Context
 from orchestrator.rollout.staging.jobs import source
 from orchestrator.rollout.staging.wants import Want, wants_of
 

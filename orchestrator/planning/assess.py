@@ -8,9 +8,9 @@ from orchestrator.engines import ENGINES
 from orchestrator.findings import Finding
 from orchestrator.nodes import sudo
 from orchestrator.nodes.facts import Facts, Instance
-from orchestrator.rollout.layout import Slot, lay_out
-from orchestrator.rollout.plan import Plan
-from orchestrator.rollout.planner import plan_ranks, rendezvous_port
+from orchestrator.planning.layout import Slot, lay_out
+from orchestrator.planning.plan import Plan
+from orchestrator.planning.ranks import plan_ranks, rendezvous_port
 from orchestrator.stale import stops
 from orchestrator.stale.decide import Clearance, Needs, decide
 from orchestrator.text import gib

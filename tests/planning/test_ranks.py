@@ -5,9 +5,9 @@ import pytest
 
 from orchestrator.config.spec import Pins, Weights
 from orchestrator.errors import Refusal
-from orchestrator.rollout.assess import assess
-from orchestrator.rollout.launch import rank_files
-from orchestrator.rollout.planner import fingerprint, offline_facts
+from orchestrator.planning.assess import assess
+from orchestrator.planning.folder import rank_files
+from orchestrator.planning.ranks import fingerprint, offline_facts
 from tests.hosts import Host, cabled, spec_for
 
 A = cabled("a", enp1s0f1np1="192.168.100.10", enP2p1s0f1np1="192.168.101.10")

@@ -10,7 +10,7 @@ from orchestrator.config.spec import Spec
 from orchestrator.engines import ENGINES
 from orchestrator.errors import Refusal
 from orchestrator.nodes.facts import Facts
-from orchestrator.rollout.plan import Role
+from orchestrator.planning.plan import Role
 
 # An engine's own default is 0.9 to 1.0, and on unified memory the operating system lives in the same pool.
 UNIFIED_MEMORY_FRACTION = "0.8"

@@ -14,10 +14,10 @@ from orchestrator.errors import Refusal
 from orchestrator.nodes import runtimes
 from orchestrator.nodes.facts import LABEL, Facts
 from orchestrator.nodes.gather import LABELS_FORMAT
-from orchestrator.rollout import entry
-from orchestrator.rollout.fabric import Link, links
-from orchestrator.rollout.layout import Slot, gpus_per_node
-from orchestrator.rollout.plan import Rank
+from orchestrator.planning import scripts
+from orchestrator.planning.interconnect import Link, links
+from orchestrator.planning.layout import Slot, gpus_per_node
+from orchestrator.planning.plan import Rank
 
 LOOPBACK = "127.0.0.1"
 _RENDEZVOUS_PORT = 29501
@@ -136,7 +136,7 @@ class _Builder:
         secrets = self._secret_variables(seat)
         command, ray_start, files = self._start(seat, facts)
         venv = on_node(spec.recipe.process.venv or "", facts) if spec.recipe.process else None
-        files["prepare.sh"] = entry.prepare_script(spec, venv, secrets, env)
+        files["prepare.sh"] = scripts.prepare_script(spec, venv, secrets, env)
         if spec.recipe.ray:
             files |= ray.files({*own, *environment.STALE_IN_IMAGES, "VLLM_API_KEY"})
         labels = self._labels(slot, ports)
@@ -227,12 +227,12 @@ class _Builder:
             command = ENGINES[recipe.engine].command(seat)
         if ray_start and not seat.index:
             first = [ray_start, ray.join_command(seat, {peer.address: gpus_per_node(self.spec) for peer in self.seats})]
-            files["ray_join.py"] = entry.shipped("ray_join.py")
+            files["ray_join.py"] = scripts.shipped("ray_join.py")
         guard = recipe.guard if recipe.guard.enabled and facts.unified_memory and seat.role != "router" else None
         if guard:
-            files["guard.sh"] = entry.shipped("guard.sh")
+            files["guard.sh"] = scripts.shipped("guard.sh")
         wrapper = recipe.container.entrypoint if recipe.container else ()
-        files["entry.sh"] = entry.entry_script([*wrapper, *command], guard, awaited, first)
+        files["entry.sh"] = scripts.entry_script([*wrapper, *command], guard, awaited, first)
         return command, ray_start, files
 
     def _mounts(self, facts: Facts, folder: str, cache: str) -> list[runtimes.Mount]:
