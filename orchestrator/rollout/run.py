@@ -6,6 +6,7 @@ import traceback
 from collections.abc import Sequence
 from contextlib import suppress
 
+from orchestrator import staging
 from orchestrator.diagnosis import load_time_advice
 from orchestrator.errors import OrchestrateError, Refusal
 from orchestrator.findings import Finding, errors_in
@@ -16,7 +17,7 @@ from orchestrator.records.journal import Journal
 from orchestrator.records.report import Report
 from orchestrator.records.state import change_deployment, load_state, save_state
 from orchestrator.records.store import Record
-from orchestrator.rollout import aftercare, intent, staging
+from orchestrator.rollout import aftercare, intent
 from orchestrator.rollout.evict import evict
 from orchestrator.rollout.launch import launch
 from orchestrator.rollout.prepare import Prepared, look_around, prepare

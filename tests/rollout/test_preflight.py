@@ -17,9 +17,9 @@ from orchestrator.planning.layout import lay_out
 from orchestrator.planning.plan import Plan
 from orchestrator.planning.ranks import plan_ranks
 from orchestrator.rollout.preflight import answers, check_launch, check_nodes, engine, host, model, network
-from orchestrator.rollout.staging import stage
+from orchestrator.staging import stage
 from orchestrator.text import GIB
-from tests.rollout.test_staging import context_for, write_model
+from tests.staging.test_staging import context_for, write_model
 
 NODES = (Node(name="a", interconnect="192.168.100.10"), Node(name="b", interconnect="192.168.100.11"))
 TWINS = {"enp1s0f1np1": "192.168.100", "enP2p1s0f1np1": "192.168.101"}

@@ -14,8 +14,8 @@ from orchestrator.planning.plan import Plan, Rank
 from orchestrator.rollout.preflight import host, model, network
 from orchestrator.rollout.preflight.engine import ask_engines
 from orchestrator.rollout.preflight.found import error, unknown
-from orchestrator.rollout.staging.models import ModelStaging
-from orchestrator.rollout.staging.survey import Place, Survey, latest_survey, surveyed_nodes
+from orchestrator.staging.holdings import Holdings, Place, latest_holdings, surveyed_nodes
+from orchestrator.staging.models import ModelStaging
 
 __all__ = ["check_launch", "check_nodes"]
 
@@ -75,16 +75,16 @@ def check_launch(context: Context, plan: Plan, *, staying: Mapping[str, int]) ->
     """What needs the image or the weights, as far as `context.spec.pins` has them."""
     pins = context.spec.pins
     try:
-        survey = latest_survey(context)
+        holdings = latest_holdings(context)
     except OrchestrateError as failure:
         return [unknown(failure.node, "the image and the weights", failure.message)]
-    models = [ModelStaging(context, want, held, pins) for want, held in survey.models.items()]
+    models = [ModelStaging(context, want, held, pins) for want, held in holdings.models.items()]
     findings = [finding for staged in models for finding in staged.obstacles()]
     found = {node: models[0].place(node) for node in surveyed_nodes(context)}
     whole = {node: place for node, place in found.items() if place.whole}
     if whole:
         findings += _check_model(context, plan, staying, next(iter(whole.values())))
-    foreign = list(_check_architecture(context, survey))
+    foreign = list(_check_architecture(context, holdings))
     ranks = [rank for rank in plan.ranks if rank.node in context.facts and all(rank.node != f.node for f in foreign)]
     ready = [rank for rank in ranks if rank.runtime == "process" or rank.node in pins.images]
     if ranks and ranks[0] not in ready:
@@ -95,10 +95,10 @@ def check_launch(context: Context, plan: Plan, *, staying: Mapping[str, int]) ->
     return [*findings, *foreign, *ask_engines(context, ready, places)]
 
 
-def _check_architecture(context: Context, survey: Survey) -> Iterator[Finding]:
+def _check_architecture(context: Context, holdings: Holdings) -> Iterator[Finding]:
     for node, image_id in context.spec.pins.images.items():
-        wanted = _DOCKER_ARCHITECTURES.get(context.facts[node].arch) if node in survey.images else None
-        for image in survey.images[node].images if wanted else ():
+        wanted = _DOCKER_ARCHITECTURES.get(context.facts[node].arch) if node in holdings.images else None
+        for image in holdings.images[node].images if wanted else ():
             if image.id == image_id and image.architecture not in ("", wanted):
                 message = f"the image is built for {image.architecture}, and this machine is {wanted}."
                 yield error("wrong_cpu_architecture", node, message, f"Use an image built for linux/{wanted}.")

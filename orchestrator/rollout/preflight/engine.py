@@ -16,9 +16,9 @@ from orchestrator.planning.ranks import on_node
 from orchestrator.records.events import Event
 from orchestrator.rollout.preflight import answers, cache
 from orchestrator.rollout.preflight.found import error, unknown
-from orchestrator.rollout.staging.jobs import source
-from orchestrator.rollout.staging.survey import Place
 from orchestrator.rollout.trial import run_trial
+from orchestrator.staging.holdings import Place
+from orchestrator.staging.tasks import source
 from orchestrator.text import GIB, Redactor, gib
 
 # Importing an engine and its model's code takes up to about 3 GiB, and the model that serves must keep the rest.

@@ -11,7 +11,7 @@ from orchestrator.findings import Finding
 from orchestrator.nodes.facts import Facts
 from orchestrator.planning.plan import Rank
 from orchestrator.rollout.preflight.found import error, unknown, warning
-from orchestrator.rollout.staging.hub import not_writable
+from orchestrator.staging.hub import not_writable
 from orchestrator.text import GIB, MIB, gib
 
 _NO_ROOM, _LITTLE_ROOM = 16 * MIB, 2 * GIB

@@ -12,8 +12,8 @@ from orchestrator.nodes.cluster import each, try_each
 from orchestrator.planning.context import Context
 from orchestrator.planning.plan import Copy
 from orchestrator.records.events import Event
-from orchestrator.rollout.staging.copying import copy
-from orchestrator.rollout.staging.survey import Image, Images, all_images
+from orchestrator.staging.copying import copy
+from orchestrator.staging.holdings import Image, Images, all_images
 from orchestrator.text import gib
 
 KEPT_IMAGES = 3

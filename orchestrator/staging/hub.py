@@ -11,8 +11,8 @@ from typing import Any
 from orchestrator.errors import Refusal
 from orchestrator.nodes.facts import Facts
 from orchestrator.planning.context import Context
-from orchestrator.rollout.staging.jobs import Job, JobFailed, Meter
-from orchestrator.rollout.staging.wants import Want
+from orchestrator.staging.tasks import Meter, NodeTask, TaskFailed
+from orchestrator.staging.wants import Want
 from orchestrator.text import GIB, Redactor
 
 _DESCRIBE_SECONDS = 90
@@ -45,7 +45,7 @@ def describe(context: Context, want: Want, revision: str | None) -> Listing:
 
     def in_time(_: int) -> None:
         if time.monotonic() > end:
-            raise JobFailed(f"no answer within {_DESCRIBE_SECONDS} s")
+            raise TaskFailed(f"no answer within {_DESCRIBE_SECONDS} s")
 
     found = _ask(context, want, in_time, action="describe", revision=revision)
     chosen = want.choose_files(found["files"])
@@ -70,7 +70,7 @@ def download(context: Context, want: Want, listing: Listing, files: Sequence[str
     def watch(done: int) -> None:
         meter(done)
         if time.monotonic() - meter.moved_at > _STALL_SECONDS:
-            raise JobFailed(f"nothing arrived for {_STALL_SECONDS // 60} minutes")
+            raise TaskFailed(f"nothing arrived for {_STALL_SECONDS // 60} minutes")
 
     tight = head.memory.get("MemAvailable", 0) < _XET_MEMORY and max(listing.files.values()) < _LARGEST_PLAIN_FILE
     _ask(context, want, watch, action="download", commit=listing.commit, cache=head.hub, files=files, plain=tight)
@@ -82,9 +82,9 @@ def _ask(context: Context, want: Want, progress: Callable[[int], None], **argume
     env = {name: context.secrets[name] for name in ("HF_TOKEN", "HF_ENDPOINT") if name in context.secrets}
     shell = context.cluster[head.node]
     try:
-        with Job(shell, "hub", (sys.executable, "-I"), path=sys.path, env=env, name=want.repo, **arguments) as job:
+        with NodeTask(shell, "hub", (sys.executable, "-I"), path=sys.path, env=env, name=want.repo, **arguments) as job:
             result = job.wait(progress=progress)
-    except JobFailed as error:
+    except TaskFailed as error:
         result = {"failure": [], "said": error.message}
     if "failure" not in result:
         return result

@@ -6,7 +6,7 @@ from typing import Any
 
 from orchestrator.errors import OrchestrateError, Refusal
 from orchestrator.planning.context import Context
-from orchestrator.rollout.staging.jobs import Job, JobFailed, Meter
+from orchestrator.staging.tasks import Meter, NodeTask, TaskFailed
 
 
 def copy(context: Context, name: str, source: str, target: str, items: Sequence[Mapping[str, Any]]) -> None:
@@ -20,32 +20,32 @@ def copy(context: Context, name: str, source: str, target: str, items: Sequence[
 
     def send(host: str, port: int, route: str = "") -> bool:
         meter = Meter(context.emit, f"{name} from {source}{route}", target, total)
-        with Job(context.cluster[source], "transfer", end="send", host=host, port=port, **shared) as sender:
+        with NodeTask(context.cluster[source], "transfer", end="send", host=host, port=port, **shared) as sender:
             if reached := bool(sender.wait(progress=meter)):
                 meter(total)
         return reached
 
     try:
-        with Job(context.cluster[target], "transfer", end="receive", host=host, **shared) as receiver:
+        with NodeTask(context.cluster[target], "transfer", end="receive", host=host, **shared) as receiver:
             port = receiver.wait("port")
             try:
                 reached = linked and send(host, port)
                 if not reached and source == inventory.head.name:
                     with context.cluster[target].reach(host, port) as near:
                         reached = send(*near, route=", over SSH")
-            except JobFailed as failure:
+            except TaskFailed as failure:
                 raise _cause(receiver, failure) from None
             if not reached:
-                raise JobFailed(f"{target} cannot be reached at an `interconnect` address", node=source)
+                raise TaskFailed(f"{target} cannot be reached at an `interconnect` address", node=source)
             receiver.wait()
     except OrchestrateError as error:
-        where = f"{error.node}: " if isinstance(error, JobFailed) else ""
+        where = f"{error.node}: " if isinstance(error, TaskFailed) else ""
         message = f"Copying {name} from {source} to {target} failed. {where}{error.message}."
         fix = "Mend that and run the command again; a copy of weights goes on where it stopped."
         raise Refusal(message, fix, code="copy_failed", node=target) from None
 
 
-def _cause(receiver: Job, senders: JobFailed) -> JobFailed:
+def _cause(receiver: NodeTask, senders: TaskFailed) -> TaskFailed:
     """A receiver that fails, as on a full disk, only hangs up on the sender."""
     patience = iter(range(8))
 
@@ -55,6 +55,6 @@ def _cause(receiver: Job, senders: JobFailed) -> JobFailed:
 
     try:
         receiver.wait(progress=give_up)
-    except JobFailed as receivers:
+    except TaskFailed as receivers:
         return senders if "went away" in receivers.message else receivers
     return senders

@@ -8,8 +8,8 @@ from pathlib import PurePosixPath
 from orchestrator.config.spec import Pins, Weights
 from orchestrator.findings import Finding
 from orchestrator.nodes.scripts.weights import CONFIGS, TOKENIZER, WEIGHTS
-from orchestrator.rollout.staging.survey import Holding, Place
-from orchestrator.rollout.staging.wants import Want
+from orchestrator.staging.holdings import Holding, Place
+from orchestrator.staging.wants import Want
 
 Where = int | str
 """A position among a want's folders, or a commit in the cache."""

@@ -18,7 +18,7 @@ _SILENCE_SECONDS = 120
 _EMITTING = threading.Lock()
 
 
-class JobFailed(OrchestrateError):
+class TaskFailed(OrchestrateError):
     pass
 
 
@@ -26,7 +26,7 @@ def source(script: str) -> str:
     return Path(scripts.__file__).with_name(f"{script}.py").read_text(encoding="utf-8")
 
 
-class Job:
+class NodeTask:
     def __init__(self, shell: Shell, script: str, python: Sequence[str] = ("python3", "-IS"), **arguments: Any) -> None:
         self._node, self._unread = shell.node, b""
         self._channel = shell.start([*python, "-c", _BOOT])
@@ -36,7 +36,7 @@ class Job:
     def wait(self, key: str = "result", progress: Callable[[int], None] = lambda _: None) -> Any:
         while key not in (report := self._next_report()):
             if "error" in report:
-                raise JobFailed(report["error"], node=self._node)
+                raise TaskFailed(report["error"], node=self._node)
             progress(report.get("done", 0))
         return report[key]
 
@@ -53,7 +53,7 @@ class Job:
                 raise NoAnswer(self._node, f"no answer within {_SILENCE_SECONDS} s")
             else:
                 status, errors = self._channel.finish()
-                raise JobFailed(errors.strip()[-300:] or f"it ended with status {status}", node=self._node)
+                raise TaskFailed(errors.strip()[-300:] or f"it ended with status {status}", node=self._node)
 
     def __enter__(self) -> Self:
         return self

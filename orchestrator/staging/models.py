@@ -9,10 +9,10 @@ from orchestrator.nodes.cluster import each
 from orchestrator.nodes.scripts.weights import PARTIAL
 from orchestrator.planning.context import Context
 from orchestrator.planning.plan import Copy
-from orchestrator.rollout.staging import choice, hub
-from orchestrator.rollout.staging.copying import copy
-from orchestrator.rollout.staging.survey import Holding, Place, look_for_model
-from orchestrator.rollout.staging.wants import Want
+from orchestrator.staging import choice, hub
+from orchestrator.staging.copying import copy
+from orchestrator.staging.holdings import Holding, Place, look_for_model
+from orchestrator.staging.wants import Want
 from orchestrator.text import MIB, gib
 
 # A disk that is filled to the brim stops Docker, and the model that is serving.

@@ -4,9 +4,9 @@ from orchestrator.config.spec import Pins
 from orchestrator.findings import Finding
 from orchestrator.planning.context import Context
 from orchestrator.planning.plan import Copy
-from orchestrator.rollout.staging.images import ImageStaging, protect_images
-from orchestrator.rollout.staging.models import ModelStaging
-from orchestrator.rollout.staging.survey import take_survey
+from orchestrator.staging.holdings import read_holdings
+from orchestrator.staging.images import ImageStaging, protect_images
+from orchestrator.staging.models import ModelStaging
 
 __all__ = ["preview", "protect_images", "stage"]
 
@@ -14,9 +14,9 @@ __all__ = ["preview", "protect_images", "stage"]
 def preview(context: Context, known: Pins | None) -> tuple[Pins, list[Copy]]:
     """What is in place and whole, and what `stage` would move. It changes nothing and asks no hub or registry."""
     known = known or Pins()
-    survey = take_survey(context, known, remember=False)
-    image = ImageStaging(context, survey.images, known) if survey.images else None
-    models = [ModelStaging(context, want, held, known) for want, held in survey.models.items()]
+    holdings = read_holdings(context, known, remember=False)
+    image = ImageStaging(context, holdings.images, known) if holdings.images else None
+    models = [ModelStaging(context, want, held, known) for want, held in holdings.models.items()]
     copies = [*(image.copies() if image else ()), *(copy for model in models for copy in model.copies())]
     weights = models[0].weights(whole_only=True)
     return Pins(images=image.ids if image else {}, revision=models[0].revision, weights=weights), copies
@@ -27,10 +27,10 @@ def stage(
 ) -> tuple[Pins, list[Finding]]:
     """Keeps to `known` where it still can. `exact` refuses anything else, and `refresh` asks for the newest."""
     known = known or Pins()
-    survey = take_survey(context, known, remember=True)
-    models = [ModelStaging(context, want, held, known) for want, held in survey.models.items()]
+    holdings = read_holdings(context, known, remember=True)
+    models = [ModelStaging(context, want, held, known) for want, held in holdings.models.items()]
     findings = [finding for model in models for finding in model.prepare(refresh=refresh, exact=exact)]
-    image = ImageStaging(context, survey.images, known, exact=exact) if survey.images else None
+    image = ImageStaging(context, holdings.images, known, exact=exact) if holdings.images else None
     findings += image.run(refresh=refresh) if image else []
     for model in models:
         model.run()

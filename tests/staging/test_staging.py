@@ -22,10 +22,10 @@ from orchestrator.nodes.local import LocalShell
 from orchestrator.nodes.scripts import weights
 from orchestrator.nodes.scripts.images import describe
 from orchestrator.planning.context import Context
-from orchestrator.rollout.staging import choice, images, preview, stage
-from orchestrator.rollout.staging.jobs import Job, JobFailed
-from orchestrator.rollout.staging.survey import Holding, Image, Images, Place
-from orchestrator.rollout.staging.wants import Want, wants_of
+from orchestrator.staging import choice, images, preview, stage
+from orchestrator.staging.holdings import Holding, Image, Images, Place
+from orchestrator.staging.tasks import NodeTask, TaskFailed
+from orchestrator.staging.wants import Want, wants_of
 from tests.lab import hub as stand_in
 
 TOY = Path(__file__).parents[1] / "lab/toy/model"
@@ -121,12 +121,12 @@ def test_the_receiver_takes_nothing_without_the_token(tmp_path):
     (tmp_path / "source").write_text("weights")
     items = [{"source": str(tmp_path / "source"), "target": str(tmp_path / "target"), "link": None, "size": 7}]
     shell, shared = LocalShell("a"), {"host": "127.0.0.1", "items": items}
-    with Job(shell, "transfer", end="receive", token="right", **shared) as receiver:
+    with NodeTask(shell, "transfer", end="receive", token="right", **shared) as receiver:
         shared["port"] = receiver.wait("port")
-        with Job(shell, "transfer", end="send", token="wrong", **shared) as sender, pytest.raises(JobFailed):
+        with NodeTask(shell, "transfer", end="send", token="wrong", **shared) as sender, pytest.raises(TaskFailed):
             sender.wait()
         assert list(contents(tmp_path)) == ["source"]
-        with Job(shell, "transfer", end="send", token="right", **shared) as sender:
+        with NodeTask(shell, "transfer", end="send", token="right", **shared) as sender:
             assert sender.wait()
     assert (tmp_path / "target").read_text() == "weights"
 
@@ -339,7 +339,7 @@ def test_a_refresh_never_pulls_over_an_image_built_in_the_containerd_store(tmp_p
 
 def test_a_root_owned_folder_beside_the_hubs_is_not_blamed_on_the_network(tmp_path, monkeypatch):
     failure = {"failure": ["RuntimeError"], "said": "Data processing error: I/O error: Permission denied (os error 13)"}
-    monkeypatch.setattr(Job, "wait", lambda *_, **__: failure)
+    monkeypatch.setattr(NodeTask, "wait", lambda *_, **__: failure)
     context = context_for(tmp_path, "o/m", secrets={"HF_ENDPOINT": "http://127.0.0.1:1"})
     head = replace(context.facts["a"], user="ops", hub=f"{tmp_path}/a/.cache/huggingface/hub")
     refused = refusal(replace(context, facts=context.facts | {"a": head}))

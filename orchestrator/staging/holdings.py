@@ -8,8 +8,8 @@ from weakref import WeakKeyDictionary
 from orchestrator.config.spec import Pins
 from orchestrator.nodes.cluster import Cluster, each
 from orchestrator.planning.context import Context
-from orchestrator.rollout.staging.jobs import source
-from orchestrator.rollout.staging.wants import Want, wants_of
+from orchestrator.staging.tasks import source
+from orchestrator.staging.wants import Want, wants_of
 
 _SECONDS = 300
 
@@ -96,14 +96,14 @@ class Holding:
 
 
 @dataclass
-class Survey:
+class Holdings:
     """Of the recipe's nodes and the head, which may be a source without being one of them."""
 
     images: dict[str, Images]
     models: dict[Want, dict[str, Holding]]
 
 
-_latest: WeakKeyDictionary[Cluster, Survey] = WeakKeyDictionary()
+_latest: WeakKeyDictionary[Cluster, Holdings] = WeakKeyDictionary()
 
 
 def surveyed_nodes(context: Context) -> list[str]:
@@ -113,7 +113,7 @@ def surveyed_nodes(context: Context) -> list[str]:
     return [name for name in dict.fromkeys(names) if name in context.facts]
 
 
-def take_survey(context: Context, known: Pins, *, remember: bool) -> Survey:
+def read_holdings(context: Context, known: Pins, *, remember: bool) -> Holdings:
     wants, container = wants_of(context.spec), context.spec.recipe.container
 
     def ask(node: str) -> Any:
@@ -124,21 +124,21 @@ def take_survey(context: Context, known: Pins, *, remember: bool) -> Survey:
         return context.cluster[node].call("together", deadline=_SECONDS, calls=calls)
 
     found = each(surveyed_nodes(context), ask)
-    survey = _latest[context.cluster] = Survey(
+    holdings = _latest[context.cluster] = Holdings(
         {node: _images(raw[0]) for node, raw in found.items() if container},
         {want: {node: _holding(raw[-1][index]) for node, raw in found.items()} for index, want in enumerate(wants)},
     )
-    return survey
+    return holdings
 
 
-def latest_survey(context: Context) -> Survey:
+def latest_holdings(context: Context) -> Holdings:
     """What staging last saw through these connections, so that pre-flight need not ask again."""
-    survey, pins = _latest.get(context.cluster), context.spec.pins
-    if survey and list(survey.models) == wants_of(context.spec):
-        seen = {(node, image.id) for node, held in survey.images.items() for image in held.images}
+    holdings, pins = _latest.get(context.cluster), context.spec.pins
+    if holdings and list(holdings.models) == wants_of(context.spec):
+        seen = {(node, image.id) for node, held in holdings.images.items() for image in held.images}
         if seen >= set(pins.images.items()):
-            return survey
-    return take_survey(context, pins, remember=False)
+            return holdings
+    return read_holdings(context, pins, remember=False)
 
 
 def all_images(context: Context, node: str) -> Images:
