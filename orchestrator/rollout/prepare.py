@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from orchestrator import staging
+from orchestrator import preflight, staging
 from orchestrator.config.secrets import secret_path
 from orchestrator.config.spec import Pins, Spec
 from orchestrator.errors import OrchestrateError, Refusal
@@ -20,7 +20,6 @@ from orchestrator.records.events import Emit
 from orchestrator.records.files import state_dir
 from orchestrator.records.state import Deployment, State
 from orchestrator.records.store import Job, Record
-from orchestrator.rollout import preflight
 
 _FACTS_GO_STALE_SECONDS = 5
 # Going on regardless would stop the old model for a launch that cannot start.

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from orchestrator import staging
+from orchestrator import preflight, staging
 from orchestrator.config.inventory import Inventory
 from orchestrator.config.recipe import Container, Recipe
 from orchestrator.config.spec import Pins, Spec
@@ -18,7 +18,6 @@ from orchestrator.records.files import state_dir
 from orchestrator.records.lock import take_lock
 from orchestrator.records.state import Refreshed, change_deployment, load_state
 from orchestrator.records.store import Job, Record, newest_first
-from orchestrator.rollout import preflight
 from orchestrator.rollout.prepare import is_running, known_pins, look_around, prepare, with_pins
 from orchestrator.rollout.submit import completed_secrets
 from orchestrator.text import Redactor

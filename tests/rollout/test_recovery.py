@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 
 import pytest
 
-from orchestrator import readiness, staging
+from orchestrator import preflight, readiness, staging
 from orchestrator.config.spec import Pins
 from orchestrator.findings import Finding
 from orchestrator.nodes import gather
@@ -19,7 +19,7 @@ from orchestrator.records import state
 from orchestrator.records.lock import Lock
 from orchestrator.records.state import load_state
 from orchestrator.records.store import Job, Record, create_record
-from orchestrator.rollout import evict, operate, preflight, repair, run, triage
+from orchestrator.rollout import evict, operate, repair, run, triage
 from orchestrator.rollout.runner import carry_out
 from orchestrator.rollout.verify import Outcome
 from tests.hosts import Host, spec_for

@@ -13,10 +13,10 @@ from orchestrator.nodes.shell import Completed
 from orchestrator.planning.context import Context
 from orchestrator.planning.plan import Rank
 from orchestrator.planning.ranks import on_node
+from orchestrator.preflight import answers, cache
+from orchestrator.preflight.found import error, unknown
+from orchestrator.preflight.trial import run_trial
 from orchestrator.records.events import Event
-from orchestrator.rollout.preflight import answers, cache
-from orchestrator.rollout.preflight.found import error, unknown
-from orchestrator.rollout.trial import run_trial
 from orchestrator.staging.holdings import Place
 from orchestrator.staging.tasks import source
 from orchestrator.text import GIB, Redactor, gib

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from orchestrator.findings import Finding
 from orchestrator.nodes.shell import Completed
 from orchestrator.planning.plan import Rank
-from orchestrator.rollout.preflight.found import error, unknown
+from orchestrator.preflight.found import error, unknown
 
 Answers = Mapping[str, str]
 _TAG = "orchestrate-check:"

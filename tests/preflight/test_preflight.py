@@ -16,7 +16,7 @@ from orchestrator.nodes.shell import Completed
 from orchestrator.planning.layout import lay_out
 from orchestrator.planning.plan import Plan
 from orchestrator.planning.ranks import plan_ranks
-from orchestrator.rollout.preflight import answers, check_launch, check_nodes, engine, host, model, network
+from orchestrator.preflight import answers, check_launch, check_nodes, engine, host, model, network
 from orchestrator.staging import stage
 from orchestrator.text import GIB
 from tests.staging.test_staging import context_for, write_model
@@ -94,7 +94,7 @@ def test_mtu_is_compared_on_each_twin(mtus, expected):
 
 
 def test_an_mtu_mismatch_does_not_refuse_a_replay(tmp_path, monkeypatch):
-    monkeypatch.setattr("orchestrator.rollout.preflight._check_node", lambda *_: ())
+    monkeypatch.setattr("orchestrator.preflight._check_node", lambda *_: ())
     spec, ranks, facts = planned({"a": spark("a"), "b": spark("b", (9000, 1500))})
     recorded = spec.model_copy(update={"pins": Pins(weights={"a": Weights(path="/m", mounts=())})})
     context, plan = replace(context_for(tmp_path, "/m"), facts=facts), Plan(deployment="chat", endpoint="", ranks=ranks)

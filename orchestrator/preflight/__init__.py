@@ -11,9 +11,9 @@ from orchestrator.findings import Finding
 from orchestrator.nodes.cluster import each
 from orchestrator.planning.context import Context
 from orchestrator.planning.plan import Plan, Rank
-from orchestrator.rollout.preflight import host, model, network
-from orchestrator.rollout.preflight.engine import ask_engines
-from orchestrator.rollout.preflight.found import error, unknown
+from orchestrator.preflight import host, model, network
+from orchestrator.preflight.engine import ask_engines
+from orchestrator.preflight.found import error, unknown
 from orchestrator.staging.holdings import Holdings, Place, latest_holdings, surveyed_nodes
 from orchestrator.staging.models import ModelStaging
 

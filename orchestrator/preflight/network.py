@@ -8,7 +8,7 @@ from orchestrator.config.inventory import Node
 from orchestrator.findings import Finding
 from orchestrator.nodes.facts import Facts, Interface
 from orchestrator.planning.plan import Rank
-from orchestrator.rollout.preflight.found import error, unknown, warning
+from orchestrator.preflight.found import error, unknown, warning
 from orchestrator.text import GIB
 
 _SSH_PORT = 22

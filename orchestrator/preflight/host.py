@@ -10,7 +10,7 @@ from orchestrator.config.spec import Spec
 from orchestrator.findings import Finding
 from orchestrator.nodes.facts import Facts
 from orchestrator.planning.plan import Rank
-from orchestrator.rollout.preflight.found import error, unknown, warning
+from orchestrator.preflight.found import error, unknown, warning
 from orchestrator.staging.hub import not_writable
 from orchestrator.text import GIB, MIB, gib
 
