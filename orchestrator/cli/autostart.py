@@ -10,8 +10,8 @@ import typer
 from orchestrator.cli.shared import InventoryOption, Json, Yes, failing_cleanly, note, print_json, say
 
 if TYPE_CHECKING:
+    from orchestrator.recovery.autostart import RootChange
     from orchestrator.remote.head import Head
-    from orchestrator.rollout.autostart import RootChange
 
 
 class Switch(StrEnum):
@@ -32,7 +32,7 @@ def autostart(
     """
     with failing_cleanly(as_json):
         from orchestrator.cli import session
-        from orchestrator.rollout.autostart import changes_to_turn_off, changes_to_turn_on, record_autostart
+        from orchestrator.recovery.autostart import changes_to_turn_off, changes_to_turn_on, record_autostart
 
         turning_on = switch is Switch.ON
         with session.at_head(inventory) as head:

@@ -12,11 +12,12 @@ from orchestrator.nodes.facts import Facts
 from orchestrator.nodes.gather import gather
 from orchestrator.nodes.shell import NoAnswer, Shell
 from orchestrator.records.store import newest_first
+from orchestrator.recovery import autostart
 from orchestrator.remote.access import remove_access
 from orchestrator.remote.head import connect
 from orchestrator.remote.here import shell_from_here
 from orchestrator.remote.root import AskPassword, run_as_root
-from orchestrator.rollout import autostart, operate
+from orchestrator.rollout import operate
 from orchestrator.stale.stops import steps_for_ours
 
 # Named one by one, because ORCHESTRATE_STATE may be a folder that holds other things too.

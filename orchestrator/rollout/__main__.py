@@ -13,7 +13,7 @@ if sys.argv[1] == "run":
 
     runner.main(int(sys.argv[2]), int(sys.argv[3]))
 else:
-    from orchestrator.rollout import repair
+    from orchestrator.recovery import repair
 
     repair.main()
 # Threads that are still waiting on a lost node or a hung server must not keep the process alive.

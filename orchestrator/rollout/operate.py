@@ -16,8 +16,8 @@ from orchestrator.records.files import state_dir
 from orchestrator.records.lock import take_lock
 from orchestrator.records.state import load_state, save_state
 from orchestrator.records.store import Record, newest_first
+from orchestrator.recovery.observe import instances_in, look_at
 from orchestrator.rollout.evict import redactor_for, save_logs
-from orchestrator.rollout.status import instances_in, look_at
 from orchestrator.rollout.teardown import remove_ranks
 
 

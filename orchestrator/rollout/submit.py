@@ -19,7 +19,7 @@ from orchestrator.records.lock import CANCEL, Holder, Lock, current_holder, roll
 from orchestrator.records.report import Report
 from orchestrator.records.state import State, load_state
 from orchestrator.records.store import Job, Record, create_record, newest_first
-from orchestrator.rollout.launcher import write_launcher
+from orchestrator.recovery.repair_script import write_repair_script
 from orchestrator.waiting import poll
 
 
@@ -98,7 +98,7 @@ def start_rollback(number: int, inventory: Inventory, secrets: dict[str, str], j
 
 def _detach(lock: Lock, job: Job, spec: Spec, secrets: Mapping[str, str], doing: str) -> int:
     if load_state().repair_every:
-        write_launcher()
+        write_repair_script()
     record = create_record(job, spec, secrets)
     # The runner inherits the mask, so a signal that comes before it has handlers waits for them.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGTERM, CANCEL))

@@ -17,12 +17,12 @@ from orchestrator.records.lock import Holder, Lock, current_holder
 from orchestrator.records.report import Report, Trigger
 from orchestrator.records.state import Deployment, change_deployment, load_state
 from orchestrator.records.store import Job, Record, create_record, prune
-from orchestrator.rollout import triage
+from orchestrator.recovery import triage
+from orchestrator.recovery.observe import Seen, instances_in, look_at, rank_statuses
 from orchestrator.rollout.aftercare import notify
 from orchestrator.rollout.reporting import save_report
 from orchestrator.rollout.run import Control
 from orchestrator.rollout.runner import carry_out, listen_for_signals, replay
-from orchestrator.rollout.status import Seen, instances_in, look_at, rank_statuses
 from orchestrator.rollout.teardown import tear_down
 from orchestrator.rollout.verify import server_url
 from orchestrator.text import authority, printable

@@ -7,7 +7,7 @@ from pathlib import Path
 from orchestrator.records.files import state_dir, write_atomically
 
 
-def write_launcher() -> Path:
+def write_repair_script() -> Path:
     """Points it at this installation. The unit passes the one that it was made with, in case this one goes."""
     path = state_dir() / "repair.sh"
     text = f"""\

@@ -19,7 +19,8 @@ from orchestrator.records import state
 from orchestrator.records.lock import Lock
 from orchestrator.records.state import load_state
 from orchestrator.records.store import Job, Record, create_record
-from orchestrator.rollout import evict, operate, repair, run, triage
+from orchestrator.recovery import repair, triage
+from orchestrator.rollout import evict, operate, run
 from orchestrator.rollout.runner import carry_out
 from orchestrator.rollout.verify import Outcome
 from tests.hosts import Host, spec_for

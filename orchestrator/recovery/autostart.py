@@ -18,7 +18,7 @@ from orchestrator.records.files import state_dir
 from orchestrator.records.lock import take_lock
 from orchestrator.records.state import load_state, save_state
 from orchestrator.records.store import newest_first
-from orchestrator.rollout.launcher import write_launcher
+from orchestrator.recovery.repair_script import write_repair_script
 from orchestrator.stale.workloads import model_servers
 
 SERVICE = "/etc/systemd/system/orchestrate-repair.service"
@@ -52,7 +52,7 @@ def argument(text: str) -> str:
 
 
 def units(
-    user: str, launcher: str, python: str, environment: Mapping[str, str], every: float
+    user: str, script: str, python: str, environment: Mapping[str, str], every: float
 ) -> dict[str, tuple[int, str]]:
     variables = "".join(f"Environment={quoted(f'{name}={value}')}\n" for name, value in environment.items())
     service = f"""\
@@ -64,7 +64,7 @@ After=network.target docker.service
 # Not oneshot: a load of many minutes must not hold up the boot.
 Type=exec
 User={user}
-{variables}ExecStart=/bin/sh {argument(launcher)} {argument(python)}
+{variables}ExecStart=/bin/sh {argument(script)} {argument(python)}
 # Ranks that are plain processes must outlive the look that launched them.
 KillMode=process
 # Keeps the start and end of every look out of the journal.
@@ -123,7 +123,7 @@ def changes_to_turn_on(inventory: Inventory, every: float) -> list[RootChange]:
             inherited = {name: os.environ[name] for name in _INHERITED if name in os.environ}
             files |= units(
                 found.user,
-                str(write_launcher()),
+                str(write_repair_script()),
                 sys.executable,
                 inherited | {"ORCHESTRATE_STATE": str(state_dir())},
                 every,

@@ -10,9 +10,9 @@ from orchestrator.errors import OrchestrateError
 from orchestrator.nodes.facts import Facts
 from orchestrator.readiness import Pulse
 from orchestrator.records.state import Deployment
-from orchestrator.rollout import autostart
-from orchestrator.rollout.status import RankStatus
-from orchestrator.rollout.triage import Look, decide
+from orchestrator.recovery import autostart
+from orchestrator.recovery.observe import RankStatus
+from orchestrator.recovery.triage import Look, decide
 
 SERVING = Deployment(wanted=True, current=1, last_good=1, verdict="ready", boot_ids={"a": "first"})
 GOOD = Pulse(reachable=True, generated=True, refused=False, activity="1")

@@ -7,7 +7,7 @@ from typing import Literal
 from orchestrator.nodes.facts import Facts
 from orchestrator.readiness import Pulse
 from orchestrator.records.state import Deployment, Stall
-from orchestrator.rollout.status import RankStatus, Seen, instances_in
+from orchestrator.recovery.observe import RankStatus, Seen, instances_in
 from orchestrator.text import duration
 
 MOST_ATTEMPTS = 3
