@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from orchestrator import __version__
-from orchestrator.cli import deploy, files, records, rehearse, running
+from orchestrator.cli import deploy, files, preview, records, running
 from orchestrator.cli.autostart import autostart
 from orchestrator.cli.explain import explain
 from orchestrator.cli.init import init
@@ -41,9 +41,9 @@ def orchestrate(
 
 
 _COMMANDS: tuple[Callable[..., None], ...] = (
-    *(init, deploy.up, rehearse.plan, files.validate, files.list_recipes),
+    *(init, deploy.up, preview.plan, files.validate, files.list_recipes),
     *(running.status, running.logs, running.down, deploy.attach, deploy.cancel, deploy.rollback, deploy.check, probe),
-    *(records.history, records.report, records.diff, rehearse.doctor, rehearse.pull, explain),
+    *(records.history, records.report, records.diff, preview.doctor, preview.pull, explain),
     *(files.import_recipe, files.schema, autostart, uninstall),
 )
 for command in _COMMANDS:

@@ -31,13 +31,13 @@ def autostart(
     Example: orchestrate autostart on
     """
     with failing_cleanly(as_json):
-        from orchestrator.cli import session
+        from orchestrator.cli import connection
         from orchestrator.recovery.autostart import changes_to_turn_off, changes_to_turn_on, record_autostart
 
         turning_on = switch is Switch.ON
-        with session.at_head(inventory) as head:
+        with connection.at_head(inventory) as head:
             if turning_on:
-                changes = session.with_workers(head, lambda: head.call(changes_to_turn_on, head.inventory, every))
+                changes = connection.with_workers(head, lambda: head.call(changes_to_turn_on, head.inventory, every))
             else:
                 changes = changes_to_turn_off(head.inventory)
             for change in changes:
@@ -45,11 +45,11 @@ def autostart(
                     note(f"# {change.node}: {path}\n{text}")
                 for path in change.remove:
                     note(f"# {change.node}: remove {path}")
-            if turning_on and not yes and session.can_ask():
-                session.confirm("Install these?")
+            if turning_on and not yes and connection.can_ask():
+                connection.confirm("Install these?")
             # The head's change is the one that counts, so a worker that is off cannot leave the record wrong.
             _apply(head, changes[:1])
-            head.call(record_autostart, every if turning_on else None, session.whoami())
+            head.call(record_autostart, every if turning_on else None, connection.whoami())
             _apply(head, changes[1:])
         if as_json:
             print_json({"format": 1, "autostart": turning_on, "changes": [c.model_dump(mode="json") for c in changes]})
@@ -58,8 +58,8 @@ def autostart(
 
 
 def _apply(head: "Head", changes: Sequence["RootChange"]) -> None:
+    from orchestrator.cli.connection import can_ask
     from orchestrator.cli.init import ask_sudo_password
-    from orchestrator.cli.session import can_ask
     from orchestrator.remote.here import shell_from_here
     from orchestrator.remote.root import run_as_root
 

@@ -44,16 +44,16 @@ def up(
     Example: orchestrate up qwen35-122b --set args.max-model-len=8192
     """
     with failing_cleanly(as_json):
-        from orchestrator.cli import session
+        from orchestrator.cli import connection
         from orchestrator.config.load import load_spec
 
-        with session.at_head(inventory) as head:
-            from orchestrator.rollout.submit import start_up
+        with connection.at_head(inventory) as head:
+            from orchestrator.operations.submit import start_up
 
             spec, warnings = load_spec(recipe, head.inventory, settings or ())
-            session.warn(warnings)
-            job = session.new_job("up", restart=restart, restore_on_failure=not no_rollback, alongside=alongside)
-            secrets = session.own_secrets(spec)
+            connection.warn(warnings)
+            job = connection.new_job("up", restart=restart, restore_on_failure=not no_rollback, alongside=alongside)
+            secrets = connection.own_secrets(spec)
             job = job if yes else _approved(head, spec, secrets, job)
             _roll_out(head, lambda: head.call(start_up, spec, secrets, job), detach, as_json)
 
@@ -70,15 +70,15 @@ def rollback(
     Example: orchestrate rollback 12
     """
     with failing_cleanly(as_json):
-        from orchestrator.cli import session
+        from orchestrator.cli import connection
 
-        with session.at_head(inventory) as head:
-            from orchestrator.rollout.submit import rollback_target, start_rollback
+        with connection.at_head(inventory) as head:
+            from orchestrator.operations.submit import rollback_target, start_rollback
 
             source, spec = head.call(rollback_target, number)
             spec = spec.model_copy(update={"inventory": head.inventory})
             note(f"Going back to rollout {source} of {spec.name}.")
-            job, secrets = session.new_job("rollback", replays=source), session.own_secrets(spec)
+            job, secrets = connection.new_job("rollback", replays=source), connection.own_secrets(spec)
             job = job if yes else _approved(head, spec, secrets, job)
             _roll_out(head, lambda: head.call(start_rollback, source, head.inventory, secrets, job), detach, as_json)
 
@@ -89,12 +89,12 @@ def check(deployment: Deployment = None, inventory: InventoryOption = None, as_j
     Example: orchestrate check
     """
     with failing_cleanly(as_json):
-        from orchestrator.cli import session
+        from orchestrator.cli import connection
 
-        with session.at_head(inventory) as head:
-            from orchestrator.rollout.submit import start_check
+        with connection.at_head(inventory) as head:
+            from orchestrator.operations.submit import start_check
 
-            _roll_out(head, lambda: head.call(start_check, deployment, session.new_job("check")), False, as_json)
+            _roll_out(head, lambda: head.call(start_check, deployment, connection.new_job("check")), False, as_json)
 
 
 def attach(inventory: InventoryOption = None, as_json: Json = False) -> None:
@@ -103,17 +103,17 @@ def attach(inventory: InventoryOption = None, as_json: Json = False) -> None:
     Example: orchestrate attach
     """
     with failing_cleanly(as_json):
-        from orchestrator.cli import session
+        from orchestrator.cli import connection
 
-        with session.at_head(inventory) as head:
+        with connection.at_head(inventory) as head:
+            from orchestrator.operations import history
             from orchestrator.records.lock import rollout_under_way
-            from orchestrator.rollout import history
 
             if number := head.call(rollout_under_way):
-                session.finish(head, session.follow(head, number), as_json)
+                connection.finish(head, connection.follow(head, number), as_json)
             report = head.call(history.report, None)
             note("No rollout is under way. This is how the last one ended.")
-            session.finish(head, report, as_json)
+            connection.finish(head, report, as_json)
 
 
 def cancel(inventory: InventoryOption = None, as_json: Json = False) -> None:
@@ -122,14 +122,14 @@ def cancel(inventory: InventoryOption = None, as_json: Json = False) -> None:
     Example: orchestrate cancel
     """
     with failing_cleanly(as_json):
-        from orchestrator.cli import session
+        from orchestrator.cli import connection
 
-        with session.at_head(inventory) as head:
-            from orchestrator.rollout import submit
+        with connection.at_head(inventory) as head:
+            from orchestrator.operations import submit
 
             if not (number := head.call(submit.cancel)):
                 raise Refusal("No rollout is under way.", "`orchestrate down` stops what runs.", code="not_running")
-            report = session.follow(head, number)
+            report = connection.follow(head, number)
             if as_json:
                 print_json(report.model_dump(mode="json"))
             else:
@@ -138,25 +138,25 @@ def cancel(inventory: InventoryOption = None, as_json: Json = False) -> None:
 
 def _approved(head: "Head", spec: "Spec", secrets: dict[str, str], job: "Job") -> "Job":
     """In a terminal, asks before other people's servers are stopped."""
-    from orchestrator.cli import session
+    from orchestrator.cli import connection
     from orchestrator.records.lock import current_holder
 
-    if not session.can_ask() or ((holder := head.call(current_holder)) and not holder.automatic):
+    if not connection.can_ask() or ((holder := head.call(current_holder)) and not holder.automatic):
         return job
-    from orchestrator.rollout.rehearse import online_plan
+    from orchestrator.operations.preview import online_plan
 
-    plan = session.with_workers(head, lambda: head.call(online_plan, spec, secrets, job, lambda event: None))
+    plan = connection.with_workers(head, lambda: head.call(online_plan, spec, secrets, job, lambda event: None))
     unlisted = [stop for stop in plan.stops if stop.confirm]
     for stop in unlisted:
         way_back = f"To bring it back: {stop.restart}" if stop.restart else "It CANNOT be brought back once stopped."
         note(f"{stop.node}: {stop.kind} {stop.name} is {stop.reason}. {way_back}")
     if unlisted:
-        session.confirm("Stop them?" if len(unlisted) > 1 else "Stop it?")
+        connection.confirm("Stop them?" if len(unlisted) > 1 else "Stop it?")
     return job.model_copy(update={"approved": tuple(stop.key for stop in unlisted)})
 
 
 def _roll_out(head: "Head", start: Callable[[], int], detach: bool, as_json: bool) -> None:
-    from orchestrator.cli import session
+    from orchestrator.cli import connection
 
     head.ensure_workers()
     number = start()
@@ -165,8 +165,12 @@ def _roll_out(head: "Head", start: Callable[[], int], detach: bool, as_json: boo
     elif detach:
         say(f"Rollout {number} has started. `orchestrate attach` follows it.")
     else:
-        report = session.follow(head, number)
-        if report.verdict == "refused" and report.findings[0].code in session.ACCESS_CODES and not head.is_this_machine:
+        report = connection.follow(head, number)
+        if (
+            report.verdict == "refused"
+            and report.findings[0].code in connection.ACCESS_CODES
+            and not head.is_this_machine
+        ):
             head.ensure_workers(again=True)
-            report = session.follow(head, start())
-        session.finish(head, report, as_json)
+            report = connection.follow(head, start())
+        connection.finish(head, report, as_json)

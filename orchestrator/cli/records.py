@@ -19,13 +19,13 @@ def history(
     Example: orchestrate history -n 10
     """
     with failing_cleanly(as_json):
-        from orchestrator.cli import session
+        from orchestrator.cli import connection
+        from orchestrator.operations.history import history as read_history
         from orchestrator.reports.terminal import render_history
-        from orchestrator.rollout.history import history as read_history
 
-        with session.at_head(inventory) as head:
+        with connection.at_head(inventory) as head:
             reports, damaged = head.call(read_history, deployment, limit)
-        session.warn(damaged)
+        connection.warn(damaged)
         if as_json:
             keys = {"number", "deployment", "verdict", "summary", "trigger", "user", "started", "seconds", "restarted"}
             rows = [found.model_dump(mode="json", include=keys) for found in reports]
@@ -46,12 +46,12 @@ def report(
     Example: orchestrate report 12 --html > report.html
     """
     with failing_cleanly(as_json):
-        from orchestrator.cli import session
-        from orchestrator.rollout.history import report as read_report
+        from orchestrator.cli import connection
+        from orchestrator.operations.history import report as read_report
 
         if markdown + html + as_json > 1:
             raise Refusal("Choose one of --markdown, --html and --json.", code="usage")
-        with session.at_head(inventory) as head:
+        with connection.at_head(inventory) as head:
             found = head.call(read_report, number)
         if as_json:
             print_json(found.model_dump(mode="json"))
@@ -80,11 +80,11 @@ def diff(
     Example: orchestrate diff 11 12
     """
     with failing_cleanly(as_json):
-        from orchestrator.cli import session
+        from orchestrator.cli import connection
+        from orchestrator.operations.history import diff as read_diff
         from orchestrator.reports.terminal import render_diff
-        from orchestrator.rollout.history import diff as read_diff
 
-        with session.at_head(inventory) as head:
+        with connection.at_head(inventory) as head:
             changes = head.call(read_diff, first, second)
         if as_json:
             print_json(changes.model_dump(mode="json"))

@@ -12,7 +12,7 @@ from orchestrator.errors import Exit
 from orchestrator.text import duration, gib
 
 if TYPE_CHECKING:
-    from orchestrator.rollout.status import Status
+    from orchestrator.operations.status import Status
 
 
 def status(deployment: Deployment = None, inventory: InventoryOption = None, as_json: Json = False) -> None:
@@ -21,10 +21,10 @@ def status(deployment: Deployment = None, inventory: InventoryOption = None, as_
     Example: orchestrate status --json
     """
     with failing_cleanly(as_json):
-        from orchestrator.cli import session
+        from orchestrator.cli import connection
 
-        with session.at_head(inventory) as head:
-            from orchestrator.rollout.status import status as read_status
+        with connection.at_head(inventory) as head:
+            from orchestrator.operations.status import status as read_status
 
             head.ensure_workers()
             found = head.call(read_status, head.inventory)
@@ -71,9 +71,10 @@ def logs(
     Example: orchestrate logs -f -n 50
     """
     with failing_cleanly(as_json):
-        from orchestrator.cli import session
+        from orchestrator.cli import connection
+        from orchestrator.operations.logs import logs as read_logs
+        from orchestrator.operations.logs import recorded_logs
         from orchestrator.records.events import Event
-        from orchestrator.rollout import operate
         from orchestrator.text import without_colours
 
         def show(event: Event) -> None:
@@ -85,12 +86,12 @@ def logs(
             elif text:
                 say("\n".join(f"{event.subject} | {line}" for line in text))
 
-        with session.at_head(inventory) as head:
+        with connection.at_head(inventory) as head:
             if rollout is None:
                 head.ensure_workers()
-                head.call(operate.logs, head.inventory, deployment, lines, follow, show)
+                head.call(read_logs, head.inventory, deployment, lines, follow, show)
             else:
-                head.call(operate.recorded_logs, rollout, lines, show)
+                head.call(recorded_logs, rollout, lines, show)
 
 
 def down(
@@ -104,13 +105,13 @@ def down(
     Example: orchestrate down qwen35-122b
     """
     with failing_cleanly(as_json):
-        from orchestrator.cli import session
-        from orchestrator.rollout import operate
+        from orchestrator.cli import connection
+        from orchestrator.operations.down import down as stop
 
-        with session.at_head(inventory) as head:
+        with connection.at_head(inventory) as head:
             head.ensure_workers()
-            stopped, problems = head.call(operate.down, head.inventory, deployment, everything, session.whoami())
-        session.warn(problems)
+            stopped, problems = head.call(stop, head.inventory, deployment, everything, connection.whoami())
+        connection.warn(problems)
         if as_json:
             print_json({"format": 1, "stopped": stopped, "findings": [problem.model_dump() for problem in problems]})
         else:

@@ -22,7 +22,7 @@ def uninstall(
     Example: orchestrate uninstall --records
     """
     with failing_cleanly(as_json):
-        from orchestrator.cli import session
+        from orchestrator.cli import connection
         from orchestrator.cli.init import ask_sudo_password
         from orchestrator.config.load import load_inventory
         from orchestrator.remote import uninstall as removal
@@ -37,12 +37,12 @@ def uninstall(
             for node, listed in names.items():
                 note("\n  ".join([f"To remove from {node}:", *(listed or ["nothing"])]))
             if any(names.values()):
-                if not yes and not session.can_ask():
+                if not yes and not connection.can_ask():
                     raise Refusal("Nothing was changed.", "Pass --yes to remove these.", code="not_confirmed")
                 if not yes:
-                    session.confirm("Remove these?")
+                    connection.confirm("Remove these?")
                 removal.uninstall(
-                    chosen, found, session.whoami(), ask_sudo_password if session.can_ask() else None, note
+                    chosen, found, connection.whoami(), ask_sudo_password if connection.can_ask() else None, note
                 )
         if as_json:
             print_json({"format": 1, "verdict": "done", "removed": names})

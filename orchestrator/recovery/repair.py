@@ -20,11 +20,11 @@ from orchestrator.records.store import Job, Record, create_record, prune
 from orchestrator.recovery import triage
 from orchestrator.recovery.observe import Seen, instances_in, look_at, rank_statuses
 from orchestrator.rollout.aftercare import notify
+from orchestrator.rollout.phases import Control
 from orchestrator.rollout.reporting import save_report
-from orchestrator.rollout.run import Control
-from orchestrator.rollout.runner import carry_out, listen_for_signals, replay
 from orchestrator.rollout.teardown import tear_down
 from orchestrator.rollout.verify import server_url
+from orchestrator.rollout.worker import carry_out, listen_for_signals, replay
 from orchestrator.text import authority, printable
 
 _PULSE_SECONDS = 30

@@ -11,13 +11,13 @@ from orchestrator.nodes.cluster import each
 from orchestrator.nodes.facts import Facts
 from orchestrator.nodes.gather import gather
 from orchestrator.nodes.shell import NoAnswer, Shell
+from orchestrator.operations.down import down
 from orchestrator.records.store import newest_first
 from orchestrator.recovery import autostart
 from orchestrator.remote.access import remove_access
 from orchestrator.remote.head import connect
 from orchestrator.remote.here import shell_from_here
 from orchestrator.remote.root import AskPassword, run_as_root
-from orchestrator.rollout import operate
 from orchestrator.stale.stops import steps_for_ours
 
 # Named one by one, because ORCHESTRATE_STATE may be a folder that holds other things too.
@@ -88,7 +88,7 @@ def uninstall(
         run_as_root(node.shell, {}, (), (), ask)
     with connect(inventory, note) as head:
         # This refuses while someone rolls out, and leaves no intent on which a repair could act.
-        head.call(operate.down, inventory, None, True, user)
+        head.call(down, inventory, None, True, user)
         head.call(autostart.record_autostart, None, user)
     for node in found:
         facts = gather(node.shell, brief=True)

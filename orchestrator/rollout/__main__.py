@@ -9,9 +9,9 @@ hurry()
 if sys.argv[1] == "run":
     # It was meant for this process, and not for an engine that it starts.
     os.environ.pop("MALLOC_ARENA_MAX", None)
-    from orchestrator.rollout import runner
+    from orchestrator.rollout import worker
 
-    runner.main(int(sys.argv[2]), int(sys.argv[3]))
+    worker.main(int(sys.argv[2]), int(sys.argv[3]))
 else:
     from orchestrator.recovery import repair
 

@@ -15,14 +15,15 @@ from orchestrator.nodes import gather
 from orchestrator.nodes.cluster import Cluster
 from orchestrator.nodes.facts import LABEL, Instance
 from orchestrator.nodes.local import LocalShell
+from orchestrator.operations.down import down
 from orchestrator.records import state
 from orchestrator.records.lock import Lock
 from orchestrator.records.state import load_state
 from orchestrator.records.store import Job, Record, create_record
 from orchestrator.recovery import repair, triage
-from orchestrator.rollout import evict, operate, run
-from orchestrator.rollout.runner import carry_out
+from orchestrator.rollout import evict, phases
 from orchestrator.rollout.verify import Outcome
+from orchestrator.rollout.worker import carry_out
 from tests.hosts import Host, spec_for
 
 OLD = spec_for("chat", model="/old", addresses=[None], inventory={"evict": {"page_cache": False}})
@@ -75,7 +76,7 @@ class World(LocalShell):
         )
         with Lock.try_take() as lock, Cluster(spec.inventory, None) as cluster:
             record = create_record(Job(trigger="up", user="ops", started=datetime.now(UTC), **job), spec, {})
-            return carry_out(record, cluster, lock, run.Control())
+            return carry_out(record, cluster, lock, phases.Control())
 
     def end_ranks(self, *, reboot=False):
         self.ranks = {name: replace(rank, running=False, exit_code=255) for name, rank in self.ranks.items()}
@@ -187,7 +188,7 @@ def test_a_reboot_brings_back_what_was_up_and_not_what_was_down(worlds):
     world.up("small", "/small", 8001, alongside=True)
     world.end_ranks(reboot=True)
     assert world.settle() == ["/old", "/small"]
-    operate.down(OLD.inventory, "chat", False, "ops")
+    down(OLD.inventory, "chat", False, "ops")
     world.end_ranks(reboot=True)
     assert world.settle() == ["/small"]
 

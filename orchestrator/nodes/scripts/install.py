@@ -21,9 +21,10 @@ UNIT_FOLDERS = ("/etc/systemd/system", "/run/systemd/transient", "~/.config/syst
 # Importing proves the install, and compiles only those of the libraries' modules that are used.
 WARM_UP = """
 import compileall, contextlib, importlib, pkgutil
-import orchestrator.nodes.ssh, orchestrator.readiness.client, orchestrator.remote.wire, orchestrator.rollout
+import orchestrator.nodes.ssh, orchestrator.operations, orchestrator.readiness.client, orchestrator.recovery.repair
+import orchestrator.remote.wire
 compileall.compile_dir(orchestrator.__path__[0], quiet=2)
-for module in pkgutil.iter_modules(orchestrator.rollout.__path__, "orchestrator.rollout."):
+for module in pkgutil.iter_modules(orchestrator.operations.__path__, "orchestrator.operations."):
     with contextlib.suppress(Exception):
         importlib.import_module(module.name)
 """

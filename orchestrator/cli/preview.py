@@ -40,20 +40,22 @@ def plan(
     Example: orchestrate plan qwen35-122b --offline -i two-sparks
     """
     with failing_cleanly(as_json):
-        from orchestrator.cli import session
+        from orchestrator.cli import connection
         from orchestrator.config.load import load_inventory, load_spec
         from orchestrator.findings import errors_in
+        from orchestrator.operations.preview import offline_plan, online_plan
         from orchestrator.remote.head import connect
-        from orchestrator.rollout.rehearse import offline_plan, online_plan
 
         where = load_inventory(inventory, allow_example=offline)
         spec, warnings = load_spec(recipe, where, settings or (), strict=False)
         if offline:
             planned = offline_plan(spec)
         else:
-            job, secrets = session.new_job("up", alongside=alongside), session.own_secrets(spec)
+            job, secrets = connection.new_job("up", alongside=alongside), connection.own_secrets(spec)
             with connect(where, note) as head:
-                planned = session.with_workers(head, lambda: head.call(online_plan, spec, secrets, job, lambda _: None))
+                planned = connection.with_workers(
+                    head, lambda: head.call(online_plan, spec, secrets, job, lambda _: None)
+                )
         planned = planned.model_copy(update={"findings": (*planned.findings, *warnings)})
         if as_json:
             print_json(planned.model_dump(mode="json"))
@@ -107,20 +109,20 @@ def doctor(
     Example: orchestrate doctor qwen35-122b
     """
     with failing_cleanly(as_json):
-        from orchestrator.cli import session
+        from orchestrator.cli import connection
         from orchestrator.cli.progress import showing_progress
         from orchestrator.config.load import load_spec
         from orchestrator.findings import errors_in
-        from orchestrator.rollout import rehearse
+        from orchestrator.operations import preview
 
-        with session.at_head(inventory) as head, showing_progress() as show:
+        with connection.at_head(inventory) as head, showing_progress() as show:
             if recipe:
                 spec, warnings = load_spec(recipe, head.inventory, settings or ())
-                job, secrets = session.new_job("up", alongside=alongside), session.own_secrets(spec)
-                findings = session.with_workers(head, lambda: head.call(rehearse.doctor, spec, secrets, job, show))
+                job, secrets = connection.new_job("up", alongside=alongside), connection.own_secrets(spec)
+                findings = connection.with_workers(head, lambda: head.call(preview.doctor, spec, secrets, job, show))
                 findings += warnings
             else:
-                findings = session.with_workers(head, lambda: head.call(rehearse.check_nodes, head.inventory, show))
+                findings = connection.with_workers(head, lambda: head.call(preview.check_nodes, head.inventory, show))
         errors = errors_in(findings)
         findings = [*errors, *(finding for finding in findings if finding not in errors)]
         if as_json:
@@ -144,17 +146,15 @@ def pull(
     Example: orchestrate pull qwen35-122b --refresh
     """
     with failing_cleanly(as_json):
-        from orchestrator.cli import session
+        from orchestrator.cli import connection
         from orchestrator.cli.progress import showing_progress
         from orchestrator.config.load import load_spec
-        from orchestrator.rollout import rehearse
+        from orchestrator.operations.pull import pull as stage
 
-        with session.at_head(inventory) as head, showing_progress() as show:
+        with connection.at_head(inventory) as head, showing_progress() as show:
             spec, _ = load_spec(recipe, head.inventory, settings or (), strict=False)
-            secrets, user = session.own_secrets(spec), session.whoami()
-            pins, findings = session.with_workers(
-                head, lambda: head.call(rehearse.pull, spec, secrets, user, refresh, show)
-            )
+            secrets, user = connection.own_secrets(spec), connection.whoami()
+            pins, findings = connection.with_workers(head, lambda: head.call(stage, spec, secrets, user, refresh, show))
         if as_json:
             found = [finding.model_dump() for finding in findings]
             print_json({"format": 1, **pins.model_dump(mode="json"), "findings": found})

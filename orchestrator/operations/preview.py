@@ -1,4 +1,4 @@
-"""`plan`, `doctor` and `pull`: a rollout's first phase alone."""
+"""`plan` and `doctor`: a rollout's first phase alone."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -6,25 +6,24 @@ from contextlib import contextmanager
 from orchestrator import preflight, staging
 from orchestrator.config.inventory import Inventory
 from orchestrator.config.recipe import Container, Recipe
-from orchestrator.config.spec import Pins, Spec
+from orchestrator.config.spec import Spec
 from orchestrator.findings import Finding
 from orchestrator.nodes.cluster import Cluster
+from orchestrator.operations.submit import completed_secrets
 from orchestrator.planning.assess import assess
 from orchestrator.planning.context import Context
 from orchestrator.planning.plan import Plan
 from orchestrator.planning.ranks import offline_facts
 from orchestrator.records.events import Emit
 from orchestrator.records.files import state_dir
-from orchestrator.records.lock import take_lock
-from orchestrator.records.state import Refreshed, change_deployment, load_state
+from orchestrator.records.state import load_state
 from orchestrator.records.store import Job, Record, newest_first
 from orchestrator.rollout.prepare import is_running, known_pins, look_around, prepare, with_pins
-from orchestrator.rollout.submit import completed_secrets
 from orchestrator.text import Redactor
 
 
 @contextmanager
-def _looking(spec: Spec, secrets: dict[str, str], emit: Emit) -> Iterator[Context]:
+def looking(spec: Spec, secrets: dict[str, str], emit: Emit) -> Iterator[Context]:
     with Cluster(spec.inventory, state_dir()) as cluster:
         yield look_around(spec, cluster, completed_secrets(spec, secrets), load_state(), emit)
 
@@ -38,7 +37,7 @@ def offline_plan(spec: Spec) -> Plan:
 
 
 def online_plan(spec: Spec, secrets: dict[str, str], job: Job, emit: Emit) -> Plan:
-    with _looking(spec, secrets, emit) as context:
+    with looking(spec, secrets, emit) as context:
         deployment = load_state().of(spec.name)
         pins, copies = staging.preview(context, spec.pins if job.replays else known_pins(spec, deployment))
         context = with_pins(context, pins)
@@ -49,7 +48,7 @@ def online_plan(spec: Spec, secrets: dict[str, str], job: Job, emit: Emit) -> Pl
 
 
 def doctor(spec: Spec, secrets: dict[str, str], job: Job, emit: Emit) -> list[Finding]:
-    with _looking(spec, secrets, emit) as context:
+    with looking(spec, secrets, emit) as context:
         findings = prepare(context, job, load_state(), _next_number(), fetch=False).findings
         redact = Redactor(context.secrets.values())
         return [finding.redacted(redact) for finding in findings]
@@ -59,18 +58,7 @@ def check_nodes(inventory: Inventory, emit: Emit) -> list[Finding]:
     """The checks that hold for any recipe, asked of one that would take every node."""
     anything = Recipe(version=1, engine="vllm", model="/", nodes=len(inventory.nodes), container=Container(image="any"))
     spec = Spec(name="doctor", recipe=anything, inventory=inventory)
-    with _looking(spec, {}, emit) as context:
+    with looking(spec, {}, emit) as context:
         plan = assess(spec, context.facts, 0).plan
         privileges = [finding for finding in plan.findings if finding.code in ("sudo_required", "cache_drop_denied")]
         return [*preflight.check_nodes(context, plan), *privileges]
-
-
-def pull(spec: Spec, secrets: dict[str, str], user: str, refresh: bool, emit: Emit) -> tuple[Pins, list[Finding]]:
-    recipe = spec.recipe
-    with take_lock(user, f"pulling {spec.name}", pre_empt=False), _looking(spec, secrets, emit) as context:
-        known = None if refresh else known_pins(spec, load_state().of(spec.name))
-        pins, findings = staging.stage(context, known, refresh=refresh)
-        if refresh:
-            fresh = Refreshed(image=recipe.image, model=recipe.model, revision=recipe.revision, pins=pins)
-            change_deployment(spec.name, refreshed=fresh)
-        return pins, findings

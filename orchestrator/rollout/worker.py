@@ -18,8 +18,8 @@ from orchestrator.records.report import Report, Restore, Trigger
 from orchestrator.records.state import load_state
 from orchestrator.records.store import Job, Record, create_record, prune
 from orchestrator.rollout.aftercare import notify
+from orchestrator.rollout.phases import Control, Rollout
 from orchestrator.rollout.reporting import save_report
-from orchestrator.rollout.run import Control, Rollout
 
 
 def listen_for_signals(control: Control) -> None:

@@ -62,7 +62,7 @@ def new_job(trigger: Trigger, **options: object) -> Job:
 
 
 def own_secrets(spec: Spec) -> dict[str, str]:
-    from orchestrator.rollout.submit import secret_names
+    from orchestrator.operations.submit import secret_names
 
     return read_secrets(secret_names(spec))
 
@@ -82,7 +82,7 @@ def can_ask() -> bool:
 
 
 def follow(head: Head, number: int) -> Report:
-    from orchestrator.rollout import submit
+    from orchestrator.operations import submit
 
     try:
         with showing_progress() as show:
