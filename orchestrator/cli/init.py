@@ -14,8 +14,8 @@ from orchestrator.text import printable
 if TYPE_CHECKING:
     from orchestrator.findings import Finding
     from orchestrator.nodes.shell import Shell
-    from orchestrator.remote.setup.hosts import Host
-    from orchestrator.remote.setup.services import Service
+    from orchestrator.setup.hosts import Host
+    from orchestrator.setup.services import Service
 
 _KEY_NAME = "SPARK_API_KEY"
 _LOOPBACK = "127.0.0.1"
@@ -44,10 +44,10 @@ def init(
     Example: orchestrate init spark-a.local spark-b.local
     """
     with failing_cleanly(as_json):
-        from orchestrator.remote.setup import draft
-        from orchestrator.remote.setup.hosts import models_folder, visiting
-        from orchestrator.remote.setup.services import services_on
-        from orchestrator.remote.setup.wiring import wiring_of
+        from orchestrator.setup import draft
+        from orchestrator.setup.hosts import models_folder, visiting
+        from orchestrator.setup.services import services_on
+        from orchestrator.setup.wiring import wiring_of
 
         path = _target(output, force)
         _check_flags(listen, models)
@@ -139,7 +139,7 @@ def _sort_services(
     services: "Sequence[Service]", keep: Sequence[str], evict: Sequence[str], asking: bool
 ) -> "tuple[list[Service], list[Service]]":
     """Those to keep and those to evict. One that nobody speaks for is left to the rules of `up`."""
-    from orchestrator.remote.setup.services import matching
+    from orchestrator.setup.services import matching
 
     kept = matching(services, keep)
     evicted = [service for service in matching(services, evict) if service not in kept]
@@ -170,7 +170,7 @@ def _allow_root_commands(
     from orchestrator.findings import Finding
     from orchestrator.nodes import sudo
     from orchestrator.remote.root import run_as_root
-    from orchestrator.remote.setup.services import root_commands
+    from orchestrator.setup.services import root_commands
 
     needs = [(host.facts, shell, root_commands(host.facts, evicted)) for host, shell in visits if host.facts.uid]
     if not wanted:

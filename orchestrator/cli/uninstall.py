@@ -25,8 +25,8 @@ def uninstall(
         from orchestrator.cli import connection
         from orchestrator.cli.init import ask_sudo_password
         from orchestrator.config.load import load_inventory
-        from orchestrator.remote import uninstall as removal
         from orchestrator.remote.head import connect
+        from orchestrator.setup import uninstall as removal
 
         chosen, model_names = load_inventory(inventory), []
         if models:

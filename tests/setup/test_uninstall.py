@@ -4,7 +4,7 @@ from datetime import UTC, datetime
 
 from orchestrator.config.spec import Pins, Weights
 from orchestrator.records.store import Job, create_record
-from orchestrator.remote.uninstall import recorded_models
+from orchestrator.setup.uninstall import recorded_models
 from tests.hosts import spec_for
 
 

@@ -9,7 +9,7 @@ from orchestrator.findings import Finding
 from orchestrator.nodes.facts import Facts, Interface
 from orchestrator.planning.interconnect import physical_port
 from orchestrator.remote.routes import is_virtual
-from orchestrator.remote.setup.hosts import Host
+from orchestrator.setup.hosts import Host
 
 NETPLAN_FILE = "/etc/netplan/40-cx7.yaml"
 Topology = Literal["single", "direct", "switch", "mesh", "ethernet"]

@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 from orchestrator.errors import Refusal
 from orchestrator.nodes.facts import Facts, GpuHolder, Interface, Process, RdmaDevice
 from orchestrator.remote.routes import Worker, candidates
-from orchestrator.remote.setup.draft import Choices, render, save
-from orchestrator.remote.setup.hosts import Host, models_folder, named
-from orchestrator.remote.setup.services import Service, services_on
-from orchestrator.remote.setup.wiring import wiring_of
+from orchestrator.setup.draft import Choices, render, save
+from orchestrator.setup.hosts import Host, models_folder, named
+from orchestrator.setup.services import Service, services_on
+from orchestrator.setup.wiring import wiring_of
 from orchestrator.text import GIB
 
 

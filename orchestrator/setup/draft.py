@@ -10,9 +10,9 @@ from pathlib import Path
 
 from orchestrator.config.inventory import Inventory, Keep
 from orchestrator.config.load import read_inventory
-from orchestrator.remote.setup.hosts import Host
-from orchestrator.remote.setup.services import Service, listing
-from orchestrator.remote.setup.wiring import NETPLAN_FILE, Wiring
+from orchestrator.setup.hosts import Host
+from orchestrator.setup.services import Service, listing
+from orchestrator.setup.wiring import NETPLAN_FILE, Wiring
 from orchestrator.text import printable
 
 TOPOLOGIES = {

@@ -1,1 +1,0 @@
-"""What `init` finds on the hosts, and the inventory that it makes of that."""

@@ -1,0 +1,1 @@
+"""Preparing hosts and clearing them again: `init` and `uninstall`."""
