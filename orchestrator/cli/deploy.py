@@ -44,8 +44,8 @@ def up(
     Example: orchestrate up qwen35-122b --set args.max-model-len=8192
     """
     with failing_cleanly(as_json):
+        from orchestrator.authoring.load import load_spec
         from orchestrator.cli import connection
-        from orchestrator.config.load import load_spec
 
         with connection.at_head(inventory) as head:
             from orchestrator.operations.submit import start_up

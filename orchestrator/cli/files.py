@@ -66,7 +66,8 @@ def validate(
 
 
 def _check(name: str, inventory: "Inventory | None", settings: list[str], *, must_fit: bool) -> "list[Finding]":
-    from orchestrator.config.load import load_recipe, read_assets
+    from orchestrator.authoring.load import load_recipe
+    from orchestrator.config.load import read_assets
     from orchestrator.config.spec import Spec
     from orchestrator.findings import Finding
 
@@ -105,7 +106,7 @@ def list_recipes(as_json: Json = False) -> None:
 
 
 def _summary(name: str, path: Path) -> dict[str, object]:
-    from orchestrator.config.load import load_recipe
+    from orchestrator.authoring.load import load_recipe
 
     row: dict[str, object] = {"name": name, "path": str(path)}
     try:
@@ -129,11 +130,12 @@ def import_recipe(
     Example: orchestrate import theirs.yaml -o recipes/mine.yaml
     """
     with failing_cleanly(as_json):
-        from orchestrator.config.community.output import converted_text
-        from orchestrator.config.load import load_recipe, read_assets
+        from orchestrator.authoring.community.output import converted_text
+        from orchestrator.authoring.load import Imported, load_recipe
+        from orchestrator.config.load import read_assets
 
         loaded = load_recipe(file)
-        if loaded.conversion is None:
+        if not isinstance(loaded, Imported):
             raise Refusal(
                 f"{loaded.path} is already one of orchestrate's recipes.", "Use it as it is.", code="cannot_import"
             )

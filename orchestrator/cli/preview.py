@@ -40,8 +40,9 @@ def plan(
     Example: orchestrate plan qwen35-122b --offline -i two-sparks
     """
     with failing_cleanly(as_json):
+        from orchestrator.authoring.load import load_spec
         from orchestrator.cli import connection
-        from orchestrator.config.load import load_inventory, load_spec
+        from orchestrator.config.load import load_inventory
         from orchestrator.findings import errors_in
         from orchestrator.operations.preview import offline_plan, online_plan
         from orchestrator.remote.head import connect
@@ -109,9 +110,9 @@ def doctor(
     Example: orchestrate doctor qwen35-122b
     """
     with failing_cleanly(as_json):
+        from orchestrator.authoring.load import load_spec
         from orchestrator.cli import connection
         from orchestrator.cli.progress import showing_progress
-        from orchestrator.config.load import load_spec
         from orchestrator.findings import errors_in
         from orchestrator.operations import preview
 
@@ -146,9 +147,9 @@ def pull(
     Example: orchestrate pull qwen35-122b --refresh
     """
     with failing_cleanly(as_json):
+        from orchestrator.authoring.load import load_spec
         from orchestrator.cli import connection
         from orchestrator.cli.progress import showing_progress
-        from orchestrator.config.load import load_spec
         from orchestrator.operations.pull import pull as stage
 
         with connection.at_head(inventory) as head, showing_progress() as show:

@@ -1,28 +1,23 @@
-"""From a name or a path to a checked inventory, recipe or spec."""
+"""From a name or a path to a checked inventory, and from a tree to a checked recipe."""
 
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from orchestrator.config.assets import AssetReader, find_mod, mod_name
-from orchestrator.config.community.source import is_community
-from orchestrator.config.document import read_document, refuse_duplicate
+from orchestrator.config.document import read_document
 from orchestrator.config.inventory import Inventory
 from orchestrator.config.lookup import config_dir, find, home_expanded, named_files
 from orchestrator.config.recipe import Recipe
 from orchestrator.config.rules import inventory_problems, pairing_problems, recipe_problems
 from orchestrator.config.settings import apply_setting
 from orchestrator.config.shape import build
-from orchestrator.config.spec import File, Mod, Spec
+from orchestrator.config.spec import File, Mod
 from orchestrator.config.traps import traps
-from orchestrator.config.tree import Map, Problem, Text, bad_file, locate
+from orchestrator.config.tree import Map, Problem, bad_file, locate
 from orchestrator.errors import Refusal
 from orchestrator.findings import Finding
-
-if TYPE_CHECKING:
-    from orchestrator.config.community.convert import Conversion
 
 
 @dataclass(frozen=True)
@@ -31,10 +26,6 @@ class RecipeFile:
     recipe: Recipe
     tree: Map
     warnings: list[Finding]
-    conversion: "Conversion | None"
-    """Set for a community recipe."""
-    notes: list[Problem]
-    """The warnings that its conversion gave."""
 
     @property
     def name(self) -> str:
@@ -50,7 +41,7 @@ def _refuse_first(problems: Iterable[Problem], tree: Map) -> None:
         raise bad_file(locate(tree, problem.path), problem.message, problem.fix, problem.code)
 
 
-def _warning(problem: Problem, tree: Map) -> Finding:
+def as_warning(problem: Problem, tree: Map) -> Finding:
     message = f"{locate(tree, problem.path)}: {problem.message}"
     return Finding(code=problem.code, severity="warning", message=message, fix=problem.fix)
 
@@ -98,34 +89,16 @@ def _lone_inventory(allow_example: bool) -> Path:
     return next(iter(found.values()))
 
 
-def load_recipe(name_or_path: str, settings: Sequence[str] = (), inventory: Inventory | None = None) -> RecipeFile:
-    """One of ours, or a community recipe converted on the way."""
-    path = find("recipes", name_or_path)
-    duplicates: list[tuple[Text, str]] = []
-    tree = original = read_document(path, lambda key, first: duplicates.append((key, first)))
-    conversion, notes = None, []
+def check_recipe(path: Path, tree: Map, settings: Sequence[str] = (), inventory: Inventory | None = None) -> RecipeFile:
     if "nodes" in tree and not {"engine", "model"} & set(tree):
         raise bad_file(tree.where, "This is an inventory, not a recipe.", "Give it with -i.")
-    if is_community(original):
-        from orchestrator.config.community.convert import convert
-        from orchestrator.config.community.listen import listen_notes
-        from orchestrator.config.community.output import converted_tree
-
-        conversion = convert(path, original)
-        tree = converted_tree(conversion, original)
-        notes = [*conversion.notes, *listen_notes(conversion.host, inventory.listen if inventory else None)]
-        for key, first in duplicates:
-            notes.append(Problem((key,), f"`{key}` at {key.where} replaces the one at {first}.", "", "import_dropped"))
-    elif duplicates:
-        refuse_duplicate(*duplicates[0])
     for setting in settings:
         apply_setting(tree, setting)
     recipe = build(Recipe, tree)
     _refuse_first(recipe_problems(recipe), tree)
     if inventory:
         _refuse_first(pairing_problems(recipe, inventory), tree)
-    warnings = [_warning(note, original) for note in notes] + [_warning(trap, tree) for trap in traps(recipe)]
-    return RecipeFile(path, recipe, tree, warnings, conversion, notes)
+    return RecipeFile(path, recipe, tree, [as_warning(trap, tree) for trap in traps(recipe)])
 
 
 def read_assets(file: RecipeFile, *, strict: bool) -> tuple[tuple[Mod, ...], dict[str, File], list[Finding]]:
@@ -153,14 +126,4 @@ def read_assets(file: RecipeFile, *, strict: bool) -> tuple[tuple[Mod, ...], dic
             missing.append(Problem(("patches", target), f"The patch {path} does not exist.", fix, "missing_patch"))
     if strict:
         _refuse_first(missing, file.tree)
-    return tuple(mods), patches, [_warning(problem, file.tree) for problem in missing]
-
-
-def load_spec(
-    recipe: str, inventory: Inventory, settings: Sequence[str] = (), *, strict: bool = True
-) -> tuple[Spec, list[Finding]]:
-    """Everything that a launch depends on, and the warnings to show before it."""
-    file = load_recipe(recipe, settings, inventory)
-    mods, patches, missing = read_assets(file, strict=strict)
-    spec = Spec(name=file.name, recipe=file.recipe, inventory=inventory, mods=mods, patches=patches)
-    return spec, [*file.warnings, *missing]
+    return tuple(mods), patches, [as_warning(problem, file.tree) for problem in missing]

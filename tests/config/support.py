@@ -5,8 +5,8 @@ from textwrap import dedent
 import pytest
 from typer.testing import CliRunner
 
+from orchestrator.authoring.load import load_recipe
 from orchestrator.cli.app import app
-from orchestrator.config.load import load_recipe
 from orchestrator.errors import Refusal
 
 ROOT = Path(__file__).parents[2]

@@ -2,8 +2,9 @@
 
 import pytest
 
+from orchestrator.authoring.load import load_spec
 from orchestrator.config.flags import parallel_size, tensor_parallel_size
-from orchestrator.config.load import load_inventory, load_spec
+from orchestrator.config.load import load_inventory
 from tests.config.support import BASE, loaded, recipe, refusal, write
 
 GROUPS = "prefill: {gpus: [0]}\ndecode: {gpus: [1]}\n"

@@ -6,7 +6,8 @@ import jsonschema
 import pytest
 import yaml
 
-from orchestrator.config.load import load_recipe, read_inventory
+from orchestrator.authoring.load import load_recipe
+from orchestrator.config.load import read_inventory
 from tests.config.reference import generated
 from tests.config.support import BASE, ROOT, cli, plan, recipe
 

@@ -6,9 +6,9 @@ from contextlib import suppress
 from pathlib import PurePosixPath
 from typing import Any
 
-from orchestrator.config.community.arguments import Arguments
-from orchestrator.config.community.shell import Word
-from orchestrator.config.community.source import Source
+from orchestrator.authoring.community.arguments import Arguments
+from orchestrator.authoring.community.shell import Word
+from orchestrator.authoring.community.source import Source
 from orchestrator.config.rules import HUB_NAME
 
 _SNAPSHOT = re.compile(r"/models--([\w.-]+?)--([\w.-]+)/snapshots/([0-9a-f]{7,40}\b)?")

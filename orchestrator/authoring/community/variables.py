@@ -4,8 +4,8 @@ import re
 import shlex
 from collections.abc import Mapping
 
-from orchestrator.config.community.placeholders import MAX_LENGTH
-from orchestrator.config.community.shell import ASSIGNMENT, Command, Expansion, ShellError, Word
+from orchestrator.authoring.community.placeholders import MAX_LENGTH
+from orchestrator.authoring.community.shell import ASSIGNMENT, Command, Expansion, ShellError, Word
 
 _REFERENCE = re.compile(r"\$(\w+)|\$\{(\w+)(?:(:?)[-=]([^$`'\"\\~]*))?\}")
 _WHOLE_ARRAY = re.compile(r'"?\$\{(\w+)\[@\]\}"?')

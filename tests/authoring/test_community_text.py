@@ -8,9 +8,9 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from orchestrator.config.community.placeholders import Template
-from orchestrator.config.community.script import find_call
-from orchestrator.config.community.shell import ShellError, split_commands, split_words
+from orchestrator.authoring.community.placeholders import Template
+from orchestrator.authoring.community.script import find_call
+from orchestrator.authoring.community.shell import ShellError, split_commands, split_words
 
 VALUES = {"n": 2, "port": 8000, "flag": True, "m": {"a": 1}, "nested": "x{port}", "HOME": "oops", "nothing": None}
 

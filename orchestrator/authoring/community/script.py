@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import PurePosixPath
 
-from orchestrator.config.community.shell import ASSIGNMENT, Command, ShellError, Word, split_commands
-from orchestrator.config.community.variables import Variables, assignments
+from orchestrator.authoring.community.shell import ASSIGNMENT, Command, ShellError, Word, split_commands
+from orchestrator.authoring.community.variables import Variables, assignments
 
 _PROGRAMS = (
     ("vllm", r"vllm serve|python[0-9.]* (-u )?-m vllm\.entrypoints\.(openai\.api_server|cli\.main serve)"),

@@ -8,8 +8,8 @@ from typing import Any
 
 import yaml
 
+from orchestrator.authoring.community.convert import Conversion
 from orchestrator.config.assets import find_mod
-from orchestrator.config.community.convert import Conversion
 from orchestrator.config.document import parse
 from orchestrator.config.tree import Map, Problem, locate
 from orchestrator.text import printable

@@ -4,7 +4,7 @@ import json
 import re
 import shlex
 
-from orchestrator.config.community.placeholders import Template
+from orchestrator.authoring.community.placeholders import Template
 
 _SAME_NAME = {
     "vllm": """

@@ -4,10 +4,10 @@ import re
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from orchestrator.config.community.generated import generate_command, is_true
-from orchestrator.config.community.overrides import matches
-from orchestrator.config.community.placeholders import Template, collapse_braces, mend_continuations
-from orchestrator.config.community.source import Source
+from orchestrator.authoring.community.generated import generate_command, is_true
+from orchestrator.authoring.community.overrides import matches
+from orchestrator.authoring.community.placeholders import Template, collapse_braces, mend_continuations
+from orchestrator.authoring.community.source import Source
 
 _ENGINES = dict.fromkeys(("", "vllm", "vllm-ray", "vllm-distributed", "eugr-vllm"), "vllm") | {
     "sglang": "sglang",

@@ -12,9 +12,10 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from orchestrator.config.load import load_inventory, load_recipe, load_spec
+from orchestrator.authoring.load import load_recipe, load_spec
+from orchestrator.config.load import load_inventory
 from orchestrator.errors import Refusal
-from tests.config import roundtrip
+from tests.authoring import roundtrip
 from tests.config.support import cli, loaded, plan, refusal, write
 
 VERSION_1 = """

@@ -1,8 +1,8 @@
 """Tells the user of everything in a community recipe that did not reach ours."""
 
-from orchestrator.config.community.arguments import Arguments
-from orchestrator.config.community.dialects import Rendered
-from orchestrator.config.community.source import Source
+from orchestrator.authoring.community.arguments import Arguments
+from orchestrator.authoring.community.dialects import Rendered
+from orchestrator.authoring.community.source import Source
 
 _KEY_VARIABLES = ("VLLM_API_KEY", "LLAMA_API_KEY")
 

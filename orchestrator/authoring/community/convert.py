@@ -5,15 +5,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from orchestrator.config.community.arguments import Arguments, read_arguments
-from orchestrator.config.community.container import container_of, hooks_of, image_of
-from orchestrator.config.community.dialects import Rendered, render
-from orchestrator.config.community.generated import is_true
-from orchestrator.config.community.losses import report_losses
-from orchestrator.config.community.model import extra_models_of, model_of
-from orchestrator.config.community.script import Call, find_call
-from orchestrator.config.community.shell import ShellError
-from orchestrator.config.community.source import Source
+from orchestrator.authoring.community.arguments import Arguments, read_arguments
+from orchestrator.authoring.community.container import container_of, hooks_of, image_of
+from orchestrator.authoring.community.dialects import Rendered, render
+from orchestrator.authoring.community.generated import is_true
+from orchestrator.authoring.community.losses import report_losses
+from orchestrator.authoring.community.model import extra_models_of, model_of
+from orchestrator.authoring.community.script import Call, find_call
+from orchestrator.authoring.community.shell import ShellError
+from orchestrator.authoring.community.source import Source
 from orchestrator.config.flags import find_flag, is_count, parallel_size, size_flags
 from orchestrator.config.tree import Map, Problem
 

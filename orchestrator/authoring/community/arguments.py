@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass, field
 
-from orchestrator.config.community.shell import Word
+from orchestrator.authoring.community.shell import Word
 from orchestrator.config.flags import flag_key, long_name, owned_fix, size_flags
 from orchestrator.config.recipe import FlagValue
 

@@ -5,11 +5,11 @@ import shlex
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from orchestrator.authoring.community.generated import is_true
+from orchestrator.authoring.community.placeholders import Template
+from orchestrator.authoring.community.shell import split_words
+from orchestrator.authoring.community.source import Source
 from orchestrator.config.assets import MAX_FILES
-from orchestrator.config.community.generated import is_true
-from orchestrator.config.community.placeholders import Template
-from orchestrator.config.community.shell import split_words
-from orchestrator.config.community.source import Source
 
 _DEFAULT_IMAGES = {
     "vllm": "ghcr.io/spark-arena/dgx-vllm-eugr-nightly-tf5:latest",

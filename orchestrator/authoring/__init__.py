@@ -1,0 +1,1 @@
+"""From the file that an owner has to a recipe."""
