@@ -20,7 +20,7 @@ from orchestrator.errors import Exit, OrchestrateError, Refusal
 from orchestrator.findings import Finding
 from orchestrator.nodes.shell import NoAnswer
 from orchestrator.records.report import Report, Trigger
-from orchestrator.records.store import Job
+from orchestrator.records.store import Request
 from orchestrator.remote.head import Head, connect
 
 Result = TypeVar("Result")
@@ -57,8 +57,8 @@ def whoami() -> str:
         return socket.gethostname()
 
 
-def new_job(trigger: Trigger, **options: object) -> Job:
-    return Job.model_validate({"trigger": trigger, "user": whoami(), "started": datetime.now(UTC), **options})
+def new_request(trigger: Trigger, **options: object) -> Request:
+    return Request.model_validate({"trigger": trigger, "user": whoami(), "started": datetime.now(UTC), **options})
 
 
 def own_secrets(spec: Spec) -> dict[str, str]:

@@ -22,7 +22,7 @@ from orchestrator.errors import Refusal
 
 if TYPE_CHECKING:
     from orchestrator.config.spec import Spec
-    from orchestrator.records.store import Job
+    from orchestrator.records.store import Request
     from orchestrator.remote.head import Head
 
 Detach = Annotated[bool, typer.Option("--detach", help="Return once the rollout has started.")]
@@ -52,10 +52,12 @@ def up(
 
             spec, warnings = load_spec(recipe, head.inventory, settings or ())
             connection.warn(warnings)
-            job = connection.new_job("up", restart=restart, restore_on_failure=not no_rollback, alongside=alongside)
+            request = connection.new_request(
+                "up", restart=restart, restore_on_failure=not no_rollback, alongside=alongside
+            )
             secrets = connection.own_secrets(spec)
-            job = job if yes else _approved(head, spec, secrets, job)
-            _roll_out(head, lambda: head.call(start_up, spec, secrets, job), detach, as_json)
+            request = request if yes else _approved(head, spec, secrets, request)
+            _roll_out(head, lambda: head.call(start_up, spec, secrets, request), detach, as_json)
 
 
 def rollback(
@@ -78,9 +80,11 @@ def rollback(
             source, spec = head.call(rollback_target, number)
             spec = spec.model_copy(update={"inventory": head.inventory})
             note(f"Going back to rollout {source} of {spec.name}.")
-            job, secrets = connection.new_job("rollback", replays=source), connection.own_secrets(spec)
-            job = job if yes else _approved(head, spec, secrets, job)
-            _roll_out(head, lambda: head.call(start_rollback, source, head.inventory, secrets, job), detach, as_json)
+            request, secrets = connection.new_request("rollback", replays=source), connection.own_secrets(spec)
+            request = request if yes else _approved(head, spec, secrets, request)
+            _roll_out(
+                head, lambda: head.call(start_rollback, source, head.inventory, secrets, request), detach, as_json
+            )
 
 
 def check(deployment: Deployment = None, inventory: InventoryOption = None, as_json: Json = False) -> None:
@@ -94,7 +98,7 @@ def check(deployment: Deployment = None, inventory: InventoryOption = None, as_j
         with connection.at_head(inventory) as head:
             from orchestrator.operations.submit import start_check
 
-            _roll_out(head, lambda: head.call(start_check, deployment, connection.new_job("check")), False, as_json)
+            _roll_out(head, lambda: head.call(start_check, deployment, connection.new_request("check")), False, as_json)
 
 
 def attach(inventory: InventoryOption = None, as_json: Json = False) -> None:
@@ -136,23 +140,23 @@ def cancel(inventory: InventoryOption = None, as_json: Json = False) -> None:
                 say(f"Rollout {number} of {report.deployment}: {report.summary}")
 
 
-def _approved(head: "Head", spec: "Spec", secrets: dict[str, str], job: "Job") -> "Job":
+def _approved(head: "Head", spec: "Spec", secrets: dict[str, str], request: "Request") -> "Request":
     """In a terminal, asks before other people's servers are stopped."""
     from orchestrator.cli import connection
     from orchestrator.records.lock import current_holder
 
     if not connection.can_ask() or ((holder := head.call(current_holder)) and not holder.automatic):
-        return job
+        return request
     from orchestrator.operations.preview import online_plan
 
-    plan = connection.with_workers(head, lambda: head.call(online_plan, spec, secrets, job, lambda event: None))
+    plan = connection.with_workers(head, lambda: head.call(online_plan, spec, secrets, request, lambda event: None))
     unlisted = [stop for stop in plan.stops if stop.confirm]
     for stop in unlisted:
         way_back = f"To bring it back: {stop.restart}" if stop.restart else "It CANNOT be brought back once stopped."
         note(f"{stop.node}: {stop.kind} {stop.name} is {stop.reason}. {way_back}")
     if unlisted:
         connection.confirm("Stop them?" if len(unlisted) > 1 else "Stop it?")
-    return job.model_copy(update={"approved": tuple(stop.key for stop in unlisted)})
+    return request.model_copy(update={"approved": tuple(stop.key for stop in unlisted)})
 
 
 def _roll_out(head: "Head", start: Callable[[], int], detach: bool, as_json: bool) -> None:

@@ -52,10 +52,10 @@ def plan(
         if offline:
             planned = offline_plan(spec)
         else:
-            job, secrets = connection.new_job("up", alongside=alongside), connection.own_secrets(spec)
+            request, secrets = connection.new_request("up", alongside=alongside), connection.own_secrets(spec)
             with connect(where, note) as head:
                 planned = connection.with_workers(
-                    head, lambda: head.call(online_plan, spec, secrets, job, lambda _: None)
+                    head, lambda: head.call(online_plan, spec, secrets, request, lambda _: None)
                 )
         planned = planned.model_copy(update={"findings": (*planned.findings, *warnings)})
         if as_json:
@@ -119,8 +119,10 @@ def doctor(
         with connection.at_head(inventory) as head, showing_progress() as show:
             if recipe:
                 spec, warnings = load_spec(recipe, head.inventory, settings or ())
-                job, secrets = connection.new_job("up", alongside=alongside), connection.own_secrets(spec)
-                findings = connection.with_workers(head, lambda: head.call(preview.doctor, spec, secrets, job, show))
+                request, secrets = connection.new_request("up", alongside=alongside), connection.own_secrets(spec)
+                findings = connection.with_workers(
+                    head, lambda: head.call(preview.doctor, spec, secrets, request, show)
+                )
                 findings += warnings
             else:
                 findings = connection.with_workers(head, lambda: head.call(preview.check_nodes, head.inventory, show))

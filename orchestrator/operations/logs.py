@@ -55,7 +55,7 @@ def _newest_with_logs(name: str | None) -> Record:
 
 def recorded_logs(number: int, lines: int | None, emit: Emit) -> None:
     record = Record(number)
-    record.job()  # Refuses a number that was never recorded.
+    record.request()  # Refuses a number that was never recorded.
     for path in sorted(record.logs.glob("*.log")):
         with path.open(encoding="utf-8", errors="replace") as file:
             if lines:

@@ -17,7 +17,7 @@ from orchestrator.planning.ranks import offline_facts
 from orchestrator.records.events import Emit
 from orchestrator.records.files import state_dir
 from orchestrator.records.state import load_state
-from orchestrator.records.store import Job, Record, newest_first
+from orchestrator.records.store import Record, Request, newest_first
 from orchestrator.rollout.prepare import is_running, known_pins, look_around, prepare, with_pins
 from orchestrator.text import Redactor
 
@@ -36,20 +36,20 @@ def offline_plan(spec: Spec) -> Plan:
     return assess(spec, offline_facts(spec), 0).plan.model_copy(update={"offline": True})
 
 
-def online_plan(spec: Spec, secrets: dict[str, str], job: Job, emit: Emit) -> Plan:
+def online_plan(spec: Spec, secrets: dict[str, str], request: Request, emit: Emit) -> Plan:
     with looking(spec, secrets, emit) as context:
         deployment = load_state().of(spec.name)
-        pins, copies = staging.preview(context, spec.pins if job.replays else known_pins(spec, deployment))
+        pins, copies = staging.preview(context, spec.pins if request.replays else known_pins(spec, deployment))
         context = with_pins(context, pins)
-        plan = assess(context.spec, context.facts, _next_number(), alongside=job.alongside).plan
-        if not job.restart and is_running(context, deployment):
+        plan = assess(context.spec, context.facts, _next_number(), alongside=request.alongside).plan
+        if not request.restart and is_running(context, deployment):
             return plan.model_copy(update={"unchanged": True, "stops": (), "findings": ()})
         return plan.model_copy(update={"copies": tuple(copies)})
 
 
-def doctor(spec: Spec, secrets: dict[str, str], job: Job, emit: Emit) -> list[Finding]:
+def doctor(spec: Spec, secrets: dict[str, str], request: Request, emit: Emit) -> list[Finding]:
     with looking(spec, secrets, emit) as context:
-        findings = prepare(context, job, load_state(), _next_number(), fetch=False).findings
+        findings = prepare(context, request, load_state(), _next_number(), fetch=False).findings
         redact = Redactor(context.secrets.values())
         return [finding.redacted(redact) for finding in findings]
 

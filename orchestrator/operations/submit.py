@@ -18,7 +18,7 @@ from orchestrator.records.files import Damaged
 from orchestrator.records.lock import CANCEL, Holder, Lock, current_holder, rollout_under_way, take_lock
 from orchestrator.records.report import Report
 from orchestrator.records.state import State, load_state
-from orchestrator.records.store import Job, Record, create_record, newest_first
+from orchestrator.records.store import Record, Request, create_record, newest_first
 from orchestrator.recovery.repair_script import write_repair_script
 from orchestrator.waiting import poll
 
@@ -35,7 +35,7 @@ def completed_secrets(spec: Spec, given: Mapping[str, str]) -> dict[str, str]:
     return read_secrets(name for name in secret_names(spec) if name not in given) | dict(given)
 
 
-def start_up(spec: Spec, secrets: dict[str, str], job: Job) -> int:
+def start_up(spec: Spec, secrets: dict[str, str], request: Request) -> int:
     secrets = completed_secrets(spec, secrets)
     if spec.recipe.ray:
         # Ranks that are adopted keep the token they were started with, and their logs must still be redacted.
@@ -44,17 +44,17 @@ def start_up(spec: Spec, secrets: dict[str, str], job: Job) -> int:
                 ray.TOKEN: Record(load_state().of(spec.name).current or 0).secrets().get(ray.TOKEN, "")
             } | secrets
         secrets[ray.TOKEN] = secrets.get(ray.TOKEN) or os.urandom(32).hex()
-    with take_lock(job.user, f"rolling out {spec.name}") as lock:
-        return _detach(lock, job, spec, secrets, f"rolling out {spec.name}")
+    with take_lock(request.user, f"rolling out {spec.name}") as lock:
+        return _detach(lock, request, spec, secrets, f"rolling out {spec.name}")
 
 
-def start_check(name: str | None, job: Job) -> int:
-    with take_lock(job.user, "starting a check", pre_empt=False) as lock:
+def start_check(name: str | None, request: Request) -> int:
+    with take_lock(request.user, "starting a check", pre_empt=False) as lock:
         state = load_state()
         name = choose_deployment(state, name)
         record = Record(state.of(name).current or 0)
-        job = job.model_copy(update={"replays": record.number, "adopt_only": True})
-        return _detach(lock, job, record.spec(), record.secrets(), f"checking {name}")
+        request = request.model_copy(update={"replays": record.number, "adopt_only": True})
+        return _detach(lock, request, record.spec(), record.secrets(), f"checking {name}")
 
 
 def rollback_target(number: int | None) -> tuple[int, Spec]:
@@ -85,21 +85,23 @@ def rollback_target(number: int | None) -> tuple[int, Spec]:
     raise Refusal("No earlier rollout passed.", "`orchestrate history` lists them all.", code="no_such_record")
 
 
-def start_rollback(number: int, inventory: Inventory, secrets: dict[str, str], job: Job) -> int:
+def start_rollback(number: int, inventory: Inventory, secrets: dict[str, str], request: Request) -> int:
     old = Record(number)
     spec = old.spec().model_copy(update={"inventory": inventory})
-    with take_lock(job.user, f"rolling {spec.name} back") as lock:
+    with take_lock(request.user, f"rolling {spec.name} back") as lock:
         state = load_state()
         beside = [name for name in state.wanted if name != spec.name and state.of(name).alongside]
-        job = job.model_copy(update={"replays": number, "alongside": old.job().alongside, "spares": tuple(beside)})
+        request = request.model_copy(
+            update={"replays": number, "alongside": old.request().alongside, "spares": tuple(beside)}
+        )
         secrets = old.secrets() | completed_secrets(spec, secrets)
-        return _detach(lock, job, spec, secrets, f"rolling {spec.name} back to rollout {number}")
+        return _detach(lock, request, spec, secrets, f"rolling {spec.name} back to rollout {number}")
 
 
-def _detach(lock: Lock, job: Job, spec: Spec, secrets: Mapping[str, str], doing: str) -> int:
+def _detach(lock: Lock, request: Request, spec: Spec, secrets: Mapping[str, str], doing: str) -> int:
     if load_state().repair_every:
         write_repair_script()
-    record = create_record(job, spec, secrets)
+    record = create_record(request, spec, secrets)
     # The runner inherits the mask, so a signal that comes before it has handlers waits for them.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGTERM, CANCEL))
     try:
@@ -117,7 +119,7 @@ def _detach(lock: Lock, job: Job, spec: Spec, secrets: Mapping[str, str], doing:
             )
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-    lock.sign(Holder(pid=runner.pid, user=job.user, doing=doing, number=record.number, since=time.time()))
+    lock.sign(Holder(pid=runner.pid, user=request.user, doing=doing, number=record.number, since=time.time()))
     return record.number
 
 

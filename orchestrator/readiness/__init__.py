@@ -2,7 +2,7 @@
 
 from orchestrator.readiness.expectations import Expectations, expectations_for
 from orchestrator.readiness.pulse import Pulse, activity_if_unwell, is_answering, take_pulse
-from orchestrator.readiness.run import run_probes
+from orchestrator.readiness.stages import run_probes
 from orchestrator.readiness.verdict import of_no_use
 
 __all__ = [

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from orchestrator.findings import Finding, Severity
 from orchestrator.readiness.reading import Fault
-from orchestrator.readiness.session import Session
+from orchestrator.readiness.run import ProbeRun
 from orchestrator.readiness.transcript import KEY_VARIABLE, clip, curl
 
 
@@ -165,10 +165,10 @@ ADVICE = {
 }
 
 
-def fix_for(session: Session, code: str) -> str:
-    advice, family, engine = ADVICE[code], session.family, session.server.engine
+def fix_for(run: ProbeRun, code: str) -> str:
+    advice, family, engine = ADVICE[code], run.family, run.server.engine
     reasoning_parser, tool_parser = family.sglang if engine == "sglang" else family.vllm
-    thinking = session.expected.thinking
+    thinking = run.expected.thinking
     fixes = {"vllm": advice.vllm, "sglang": advice.sglang, "llamacpp": advice.llamacpp}
     fix = (fixes.get(engine) or advice.fix).format(
         reasoning_parser=reasoning_parser or "NAME",
@@ -177,14 +177,14 @@ def fix_for(session: Session, code: str) -> str:
         as_expected=f"'{json.dumps(family.off if thinking == 'off' else family.on)}'",
         as_seen=f"'{json.dumps(family.on if thinking == 'on' else family.off)}'",
     )
-    running = session.server.reasoning_parser
+    running = run.server.reasoning_parser
     if running is not None and "--reasoning-parser" in fix:
         fix += f" It now runs with {running or 'no reasoning parser'}."
     return fix
 
 
-def finding_for(session: Session, fault: Fault, severity: Severity, probe: str) -> Finding:
-    advice, redact, client = ADVICE[fault.code], session.redact, session.client
+def finding_for(run: ProbeRun, fault: Fault, severity: Severity, probe: str) -> Finding:
+    advice, redact, client = ADVICE[fault.code], run.redact, run.client
     message = " ".join(clip(fault.message, redact, 400).split())
     if not message.endswith(".") and (fault.said or not fault.reply or not fault.reply.failure):
         message += f": {json.dumps(clip(fault.said.strip(), redact, 150), ensure_ascii=False)}"
@@ -196,6 +196,6 @@ def finding_for(session: Session, fault: Fault, severity: Severity, probe: str) 
         message=message,
         meaning=advice.meaning,
         look_alike=advice.look_alike,
-        fix=clip(fault.fix or fix_for(session, fault.code), redact),
+        fix=clip(fault.fix or fix_for(run, fault.code), redact),
         curl=redact(curl(client.url, fault.reply, with_key=with_key)) if fault.reply else "",
     )

@@ -8,7 +8,7 @@ from pydantic import ValidationError
 
 from orchestrator.errors import Refusal
 from orchestrator.readiness.expectations import Expectations
-from orchestrator.readiness.run import run_probes
+from orchestrator.readiness.stages import run_probes
 from orchestrator.readiness.transcript import KEY_VARIABLE
 from orchestrator.results import Readiness
 

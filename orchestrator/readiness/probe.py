@@ -21,8 +21,8 @@ from orchestrator.readiness.reading import (
     unparsable_garbage,
 )
 from orchestrator.readiness.reply import Reply
+from orchestrator.readiness.run import ProbeRun, Request
 from orchestrator.readiness.server import CHAT
-from orchestrator.readiness.session import Request, Session
 from orchestrator.readiness.transcript import exchange_of
 from orchestrator.results import Exchange, ProbeResult
 
@@ -61,8 +61,8 @@ def _can_undo(request: Request, reply: Reply) -> bool:
 class Probe:
     """One named check, with everything that it sent and found."""
 
-    def __init__(self, session: Session, name: str, *, required: bool = True) -> None:
-        self.session, self.name, self.required = session, name, required
+    def __init__(self, run: ProbeRun, name: str, *, required: bool = True) -> None:
+        self.run, self.name, self.required = run, name, required
         self.outcome: Literal["passed", "failed", "inconclusive", "skipped"] = "skipped"
         self.summary = "An earlier probe did not pass."
         self.fault: Fault | None = None
@@ -70,7 +70,7 @@ class Probe:
         self.exchanges: list[Exchange] = []
         self.arms: tuple[Exchange, ...] = ()
 
-    def run(self, check: Callable[["Probe"], str]) -> bool:
+    def carry_out(self, check: Callable[["Probe"], str]) -> bool:
         """Run the check, which returns its summary or raises a fault. Says whether it reached its end."""
         try:
             self.summary, self.outcome, self.fault = check(self), "passed", None
@@ -95,19 +95,19 @@ class Probe:
 
     def note(self, fault: Fault, severity: Severity | None = None, about: str = "") -> None:
         severity = severity or ("error" if self.required else "warning")
-        self.findings.append(finding_for(self.session, fault, severity, about or self.name))
+        self.findings.append(finding_for(self.run, fault, severity, about or self.name))
 
     def record(self, reply: Reply) -> Reply:
-        self.exchanges.append(exchange_of(reply, self.session.redact))
+        self.exchanges.append(exchange_of(reply, self.run.redact))
         return reply
 
     def send(self, request: Request) -> Reply:
         """One exchange, unjudged."""
-        return self.record(self.session.send(CHAT, self.session.body(request), request.patience))
+        return self.record(self.run.send(CHAT, self.run.body(request), request.patience))
 
     def ask(self, request: Request, judge: Judge = right_answer, attempts: int = ATTEMPTS) -> Reply:
         """A reply that satisfies the judge. A miss is raised only once it has been repeated."""
-        if not self.session.can_switch:
+        if not self.run.can_switch:
             request = replace(request, thinking=None)
         misses: list[Fault] = []
         while len(misses) < attempts:
@@ -127,7 +127,7 @@ class Probe:
                     request = replace(request, extra={"temperature": 0, **request.extra})
                 continue
             if not request.extra.keys() - {"temperature"}:
-                self.session.answers.setdefault((request.question, request.thinking), reply)
+                self.run.answers.setdefault((request.question, request.thinking), reply)
             if misses and misses[0].code in ("garbage_output", "reasoning_unfinished"):
                 misses[0].message = f"Not repeated when asked again. {misses[0].message}"
                 self.note(misses[0], "info")
@@ -137,7 +137,7 @@ class Probe:
     def _routed(self, request: Request) -> Reply:
         """A finished reply with its text in the right fields; any other routing is noted and undone."""
         reply = self._finished(request)
-        fault = misrouting(self.session, request, reply)
+        fault = misrouting(self.run, request, reply)
         if fault is None:
             if reply.thought and reply.reasoning_tokens == 0:
                 message = f"{len(reply.reasoning)} characters of reasoning came back, with `reasoning_tokens: 0`."
@@ -148,16 +148,16 @@ class Probe:
             return rerouted(reply, "answer_in_reasoning")
         if fault.code == "reasoning_unfinished":
             raise fault
-        known = (fault.code, request.thinking) in self.session.misrouted and _can_undo(request, reply)
+        known = (fault.code, request.thinking) in self.run.misrouted and _can_undo(request, reply)
         if known or (fault.code == "reasoning_leaked" and self._inline(reply)):
             return rerouted(reply, fault.code)
         return self._confirmed(request, reply, fault)
 
     def _confirmed(self, request: Request, reply: Reply, fault: Fault) -> Reply:
         """Ask again, and by the other path, before naming a routing fault."""
-        session = self.session
+        run = self.run
         again = self._with_raw_tokens(request)
-        repeated = misrouting(session, request, again)
+        repeated = misrouting(run, request, again)
         # Markers are proof at first sight: a model that decides for itself may not think the second time.
         if repeated is None and split_thoughts(reply.content)[1] == reply.content:
             return again
@@ -176,13 +176,13 @@ class Probe:
         elif not _can_undo(request, reply):
             raise fault
         elif self.required:
-            session.misrouted.add((fault.code, request.thinking))
+            run.misrouted.add((fault.code, request.thinking))
         self._note_routing(request, fault)
         return other or rerouted(reply, fault.code)
 
     def _with_raw_tokens(self, request: Request) -> Reply:
         """Ask for what was generated before any parser saw it, where the engine offers that."""
-        if self.session.server.engine == "vllm":
+        if self.run.server.engine == "vllm":
             try:
                 return self._finished(replace(request, extra={**request.extra, "return_token_ids": True}))
             except Fault as fault:
@@ -191,34 +191,34 @@ class Probe:
         return self._finished(request)
 
     def _inline(self, reply: Reply) -> bool:
-        if self.session.expected.inline_reasoning is not None:
-            return self.session.expected.inline_reasoning
+        if self.run.expected.inline_reasoning is not None:
+            return self.run.expected.inline_reasoning
         # A parser that returns the same thoughts in both fields has understood them, and was told to keep them.
         in_both = reply.thought and reply.reasoning.strip() in reply.content
-        opener = self.session.family.inline_opener
+        opener = self.run.family.inline_opener
         restored = bool(opener) and reply.content.lstrip().startswith(opener)
-        return in_both or restored or keeps_thoughts_inline(self.session.server.reasoning_parser or "")
+        return in_both or restored or keeps_thoughts_inline(self.run.server.reasoning_parser or "")
 
     def _other_path(self, request: Request, fault: Fault) -> Reply | None:
         """The whole reply to a streamed request, or the reverse, if that one is free of the fault."""
-        if not self.session.dialect.stream:
+        if not self.run.dialect.stream:
             return None
         other = self._finished(replace(request, stream=not request.stream))
         lost_thoughts = fault.code in ("reasoning_leaked", "reasoning_dropped") and not other.thought
-        return None if lost_thoughts or misrouting(self.session, request, other) else other
+        return None if lost_thoughts or misrouting(self.run, request, other) else other
 
     def _note_routing(self, request: Request, fault: Fault) -> None:
         if request.thinking is None:
             return self.note(fault)
         fault.message = f"With thinking {'on' if request.thinking else 'off'}: {fault.message}"
-        asked_for = self.session.expected.requires("switch") or (bool(request.extra) and self.required)
+        asked_for = self.run.expected.requires("switch") or (bool(request.extra) and self.required)
         return self.note(fault, "error" if asked_for else "warning")
 
     def _finished(self, request: Request) -> Reply:
         """A reply that reached its end. When the budget runs out, change one thing at a time."""
-        session = self.session
-        most = min(session.budget.most, _room(request, session.server.context or 10**9))
-        first = replace(request, max_tokens=min(request.max_tokens or session.budget.start, most))
+        run = self.run
+        most = min(run.budget.most, _room(request, run.server.context or 10**9))
+        first = replace(request, max_tokens=min(request.max_tokens or run.budget.start, most))
         arms = [self._delivered(first)]
         while starved(request, last := arms[-1], roomy=last.budget >= ROOMY):
             capped = last.finish_reason == "length" and (last.completion_tokens or last.budget) < 0.9 * last.budget
@@ -231,17 +231,17 @@ class Probe:
         return self._exhausted(first, arms, answered=answered)
 
     def _exhausted(self, first: Request, arms: list[Reply], *, answered: bool) -> Reply:
-        session, last = self.session, arms[-1]
+        run, last = self.run, arms[-1]
         loops, stutters = (not answered and all(map(test, arms)) for test in (thoughts_loop, thoughts_stutter))
         confirmed = len(arms) > 1 or last.budget >= ROOMY
         if not (answered or loops or last.thought or last.spoke) and last.budget >= ROOMY:
             raise Fault("reasoning_dropped", f"{last.tokens} tokens were generated, and none came back.", last)
         spent = f"Ran out of tokens before answering, at {arms[0].tokens}"
         helps = ""
-        if first.thinking is not False and session.can_switch:
+        if first.thinking is not False and run.can_switch:
             arms.append(off := self.send(replace(first, thinking=False)))
             helps = " Thinking off gave an answer." if off.spoke and not (off.failure or off.ran_out) else ""
-        self.arms = self.arms or tuple(exchange_of(arm, session.redact) for arm in arms)
+        self.arms = self.arms or tuple(exchange_of(arm, run.redact) for arm in arms)
         # Garbage costs a reload, so it takes two of: a stutter, a loop that more room confirms, no other way to answer.
         if loops and stutters + confirmed + (not helps) >= 2:
             raise Fault(
@@ -252,7 +252,7 @@ class Probe:
             more += ", where the server stopped it" if last.tokens < 0.9 * last.budget else ""
             fix = _STUCK if loops and confirmed else ""
             raise Fault("budget_exhausted", f"{spent}{more}, so there is no verdict.{helps}", last, fix=fix)
-        session.budget = session.budget._replace(start=max(session.budget.start, last.budget))
+        run.budget = run.budget._replace(start=max(run.budget.start, last.budget))
         fix = f"Have clients allow well over {last.tokens} tokens, or turn thinking off."
         self.note(Fault("budget_exhausted", f"{spent}; it needed {last.tokens}.{helps}", arms[0], fix=fix), "info")
         return last
@@ -265,13 +265,13 @@ class Probe:
             fits = room if 32 < room < reply.budget else reply.budget // 2
             reply = self.send(request := replace(request, max_tokens=fits))
         fault = unparsable_garbage(request.question, reply) or transport_fault(reply)
-        if fault and fault.code == "server_error" and not self.session.hiccups and reply.pieces <= reply.budget:
+        if fault and fault.code == "server_error" and not self.run.hiccups and reply.pieces <= reply.budget:
             reply = self.send(request)
             if reply.failure == "unreachable":
                 fault.message = f"The server died on this request. {fault.message}"
                 raise fault
             if not reply.failure:
-                self.session.hiccups += 1
+                self.run.hiccups += 1
                 fault.message = f"Not repeated when asked again. {fault.message}"
                 self.note(fault, "warning")
         if fault := (

@@ -15,7 +15,7 @@ from orchestrator.readiness.families import (
 )
 from orchestrator.readiness.questions import KNOWN, Question
 from orchestrator.readiness.reply import Reply
-from orchestrator.readiness.session import Request, Session
+from orchestrator.readiness.run import ProbeRun, Request
 
 # Markers, channel headers and the end token are generated but never returned.
 UNSEEN_TOKENS = 24
@@ -115,11 +115,11 @@ def starved(request: Request, reply: Reply, *, roomy: bool) -> bool:
     return not past_thinking and (talks_to_itself(answer) or not roomy)
 
 
-def misrouting(session: Session, request: Request, reply: Reply) -> Fault | None:
+def misrouting(run: ProbeRun, request: Request, reply: Reply) -> Fault | None:
     """Text in the wrong field, or in none."""
     if marker := CLOSER.search(reply.content) or OPENER.search(reply.content):
         return Fault("reasoning_leaked", f"Thoughts arrived in `content`, marked by {marker[0]}", reply, reply.content)
-    if request.question in KNOWN and (sign := _unmarked_thoughts(session, request, reply)):
+    if request.question in KNOWN and (sign := _unmarked_thoughts(run, request, reply)):
         return Fault(
             "reasoning_leaked", f"Thoughts arrived in `content`, with no marker ({sign})", reply, reply.content
         )
@@ -129,31 +129,31 @@ def misrouting(session: Session, request: Request, reply: Reply) -> Fault | None
         if concluded or len(reply.reasoning) < 400:
             return Fault("answer_in_reasoning", "`content` is empty, and the reasoning field ends with", reply, tail)
         return Fault("reasoning_unfinished", "The model stopped in mid-thought, with budget to spare", reply, tail)
-    if missing := _unreturned_tokens(session, reply):
-        raw = session.server.detokenize(reply.token_ids)
+    if missing := _unreturned_tokens(run, reply):
+        raw = run.server.detokenize(reply.token_ids)
         message = f"About {missing} of {reply.completion_tokens} generated tokens came back in no field"
         return Fault("reasoning_dropped", message + (". The raw generation was" if raw else "."), reply, raw)
     return None if reply.spoke else Fault("wrong_answer", "The reply is empty.", reply)
 
 
-def _unmarked_thoughts(session: Session, request: Request, reply: Reply) -> str | None:
+def _unmarked_thoughts(run: ProbeRun, request: Request, reply: Reply) -> str | None:
     text = reply.content.strip()
     if reply.thought or len(text) < 50 or text.startswith(("{", "```")):
         return None
     if talks_to_itself(text):
         return "the model talks to itself"
-    if ends_in_thought(session.server.rendered(reply.request or {})):
+    if ends_in_thought(run.server.rendered(reply.request or {})):
         return "the rendered prompt ends inside the thinking block"
-    if CLOSER.search(session.server.detokenize(reply.token_ids)):
+    if CLOSER.search(run.server.detokenize(reply.token_ids)):
         return "the raw tokens hold one"
-    off = session.answers.get((request.question, False))
+    off = run.answers.get((request.question, False))
     wordier = off and request.thinking is not False and len(text) > max(120, 6 * len(off.content))
-    if wordier and (muses(text) or session.expected.thinking == "on"):
+    if wordier and (muses(text) or run.expected.thinking == "on"):
         return "the same question gets a terse answer with thinking off"
     return None
 
 
-def _unreturned_tokens(session: Session, reply: Reply) -> int:
+def _unreturned_tokens(run: ProbeRun, reply: Reply) -> int:
     text = reply.reasoning + reply.content + "".join(call["name"] + call["arguments"] for call in reply.calls.values())
     surplus = (reply.completion_tokens or 0) - UNSEEN_TOKENS * (1 + 2 * len(reply.calls))
     size = len(text.encode(errors="replace"))
@@ -164,7 +164,7 @@ def _unreturned_tokens(session: Session, reply: Reply) -> int:
     if surplus <= size / 3:
         return 0
     # No token is shorter than a byte. Where the engine will count the text, the bound is much tighter.
-    returned = session.server.count_tokens(text)
+    returned = run.server.count_tokens(text)
     bound = size if returned is None else 1.25 * returned
     return (reply.completion_tokens or 0) - (returned or size // 4) if surplus > bound else 0
 

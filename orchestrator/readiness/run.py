@@ -1,162 +1,201 @@
-"""The order of the probes: each stage runs at once, and only when the stages before it leave something to learn."""
+"""One run of the probes against one server: sending, waiting, and what has been learned so far."""
 
-import statistics
+import re
 import threading
 import time
-from collections.abc import Callable
-from contextlib import suppress
-from functools import partial
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
-from orchestrator.readiness.client import Cancelled, Client, base_url
+from orchestrator.config.ready import Budget
+from orchestrator.readiness.client import Call, Client
+from orchestrator.readiness.degenerate import loop_period
 from orchestrator.readiness.expectations import Expectations
-from orchestrator.readiness.probe import Probe
-from orchestrator.readiness.probes import answers, identity, own, pooling, schema, stream, thinking, tools
-from orchestrator.readiness.pulse import may_serve_another_task
-from orchestrator.readiness.session import Session, together
-from orchestrator.readiness.transcript import clip
-from orchestrator.readiness.verdict import distil, verdict_of
-from orchestrator.results import Readiness
-from orchestrator.text import Redactor
+from orchestrator.readiness.families import Family, family_of
+from orchestrator.readiness.questions import KNOWN, Question
+from orchestrator.readiness.reply import Reply, dig
+from orchestrator.readiness.server import Server
 
-Check = Callable[[Probe], str]
-Stage = list[tuple[Probe, Check]]
-_TRANSPORT = ("unreachable", "generation_hung", "server_error", "request_rejected")
-_POOLING = {"embed": pooling.embed, "rerank": pooling.rerank}
-_SPECIAL_FIELDS = {
-    "switch": "chat_template_kwargs",
-    "schema": "response_format",
-    "own_schemas": "response_format",
-    "tools": "tools",
-}
+T = TypeVar("T")
+BUSY_TIMEOUTS, SHORTEST_BUSY_WAIT = 10, 60
+SLOWEST_DECODING = 5
+TERSE = 16
+LOOPING_THOUGHTS_SECONDS = 120
+_FULL = re.compile("queue|overload|busy|capacity|too many|slot|try again|retry", re.IGNORECASE)
 
 
-def run_probes(
-    url: str,
-    expectations: Expectations,
-    *,
-    api_key: str | None = None,
-    redact: Callable[[str], str] = str,
-    progress: Callable[[str], None] = lambda line: None,
-    cancelled: threading.Event | None = None,
-) -> Readiness:
-    """Probe a server. A cancelled run returns at once, and is never ready."""
-    started, hide_key = time.monotonic(), Redactor([api_key or ""])
-    session = Session(Client(base_url(url), api_key, cancelled), expectations, lambda text: redact(hide_key(text)))
-    run = _Run(session, progress)
-    with suppress(Cancelled):
-        run.all()
-    probes = tuple(probe.result() for probe in run.probes)
-    findings = distil(finding for probe in run.probes for finding in probe.findings)
-    sound = [reply for reply in session.replies if not reply.failure]
-    waits = [reply.first_token for reply in sound[:3] if reply.first_token is not None]
-    longest = max(sound, key=lambda reply: reply.pieces, default=None)
-    return Readiness(
-        verdict="inconclusive" if session.client.cancelled.is_set() else verdict_of(findings, probes),
-        url=session.redact(session.client.url),
-        model=clip(session.server.model, session.redact),
-        engine=session.server.engine,
-        findings=findings,
-        probes=probes,
-        first_token_seconds=statistics.median(waits) if waits else None,
-        tokens_per_second=longest.tokens_per_second if longest else None,
-        requests=len(session.replies),
-        completion_tokens=sum(reply.tokens for reply in session.replies),
-        seconds=time.monotonic() - started,
-    )
+@dataclass(frozen=True)
+class Request:
+    question: Question
+    thinking: bool | None = None
+    """None leaves it to the server."""
+    extra: Mapping[str, Any] = field(default_factory=dict)
+    stream: bool = True
+    max_tokens: int | None = None
+    patience: float = 0
+    """Seconds of silence to allow beyond the timeout."""
 
 
-def _stages(session: Session, task: str | None) -> list[Stage]:
-    expected = session.expected
+@dataclass
+class Dialect:
+    """The optional parts of a request that this server accepts."""
 
-    def stage(*entries: tuple[str, Check, object, bool]) -> Stage:
-        return [(Probe(session, name, required=required), check) for name, check, wanted, required in entries if wanted]
-
-    key = ("key", partial(identity.key, task=task), session.client.api_key, expected.key_required)
-    if task in _POOLING:
-        return [stage((task, _POOLING[task], True, True)), stage(key)]
-    return [
-        stage(("answers", answers.answers, True, True)),
-        stage(
-            ("concurrent", answers.concurrent, True, True),
-            ("thinking", thinking.default, True, True),
-            ("switch", thinking.switch, True, expected.requires("switch")),
-            key,
-        ),
-        stage(
-            ("stream", stream.stream, True, True),
-            ("schema", schema.schema, True, expected.requires("schema")),
-            ("tools", tools.tools, True, expected.requires("tools")),
-            ("reasoning_budget", thinking.cap, expected.reasoning_budget or expected.server_reasoning_budget, True),
-            ("sampling", own.sampling, expected.sampling, True),
-            ("own_schemas", schema.own_schemas, expected.schemas, True),
-            ("questions", own.questions, expected.questions, True),
-        ),
-        stage(("speed", own.speed, expected.min_tokens_per_second or expected.max_first_token, True)),
-        stage(("long_prompt", own.long_prompt, expected.long_prompt, True)),
-    ]
+    stream: bool = True
+    usage: bool = True
+    switch: bool = True
+    budget_key: str = "max_tokens"
 
 
-class _Run:
-    def __init__(self, session: Session, progress: Callable[[str], None]) -> None:
-        self.session, self.progress = session, progress
-        first: Stage = [(Probe(session, "identity"), identity.identity)]
-        self.stages = [first, *_stages(session, session.expected.task)]
-        self.survival: list[Probe] = []
+class ProbeRun:
+    def __init__(self, client: Client, expected: Expectations, redact: Callable[[str], str]) -> None:
+        self.client = client
+        self.expected = expected
+        self.redact = redact
+        self.server = Server(client, min(expected.token_timeout, 5), expected.model or "", expected.engine)
+        self.dialect = Dialect()
+        self.budget = Budget.parse(expected.budget)
+        self.known = list(KNOWN)
+        """The known questions that this model gets right."""
+        self.answers: dict[tuple[Question, bool | None], Reply] = {}
+        """Settled replies to plain requests, by question and thinking."""
+        self.misrouted: set[tuple[str, bool | None]] = set()
+        """Confirmed routing faults, by what was seen and thinking, so that later probes need not confirm them again."""
+        self.hiccups = 0
+        self.replies: list[Reply] = []
+        self._last_progress = 0.0
+        self._excused: dict[Call, float] = {}
 
     @property
-    def probes(self) -> list[Probe]:
-        return [probe for stage in self.stages for probe, _ in stage] + self.survival
+    def family(self) -> Family:
+        return family_of(self.expected.weights, *self.server.names, self.server.model)
 
-    def all(self) -> None:
-        if not self._stage(self.stages[0]):
-            return
-        if not self._stage(self.stages[1]) and not self._another_task():
-            return
-        for stage in self.stages[2:]:
-            if self._stage(stage):
-                continue
-            faults = {probe.name: probe.fault for probe, _ in stage if probe.fault}
-            broken = [probe for probe, _ in stage if probe.fault and probe.fault.code in _TRANSPORT]
-            # Every later probe needs a bare request to reach an answer.
-            if (broken and not self._survived(broken)) or "thinking" in faults:
-                return
+    @property
+    def can_switch(self) -> bool:
+        # On a model with no switch, the request can still turn the parser off, and so cause the leak it looks for.
+        return self.dialect.switch and (not self.family.always_thinks or self.expected.requires("switch"))
 
-    def _stage(self, stage: Stage) -> bool:
-        if stage:
-            self.progress(f"probing {', '.join(probe.name for probe, _ in stage)}")
-        return all(together(partial(probe.run, check) for probe, check in stage))
+    def thinks(self, thinking: bool | None) -> bool:
+        return any(reply.thought for (_, asked), reply in list(self.answers.items()) if asked is thinking)
 
-    def _another_task(self) -> bool:
-        """A server that refuses to chat may be there to embed or to rerank. Says whether it has done so."""
-        fault = self.stages[1][0][0].fault
-        if self.session.expected.task or not (fault and fault.reply and may_serve_another_task(fault.reply)):
-            return False
-        for task in _POOLING:
-            stages = _stages(self.session, task)
-            passed = self._stage(stages[0])
-            if stages[0][0][0].exchanges[0].status == 200:
-                self.stages[1:] = stages
-                return passed
-        return False
+    def body(self, request: Request) -> dict[str, Any]:
+        body: dict[str, Any] = {"model": self.server.model} if self.server.model else {}
+        body["messages"] = [{"role": "user", "content": request.question.text}]
+        body[self.dialect.budget_key] = request.max_tokens
+        if request.thinking is not None:
+            body["chat_template_kwargs"] = dict(self.family.on if request.thinking else self.family.off)
+        if request.stream and self.dialect.stream:
+            body["stream"] = True
+            if self.dialect.usage:
+                body["stream_options"] = {"include_usage": True}
+        return body | dict(request.extra)
 
-    def _survived(self, broken: list[Probe]) -> bool:
-        probe = Probe(self.session, "survival")
-        self.survival.append(probe)
-        if self._stage([(probe, answers.survival)]):
-            for failed in broken:
-                _blame_the_request(failed)
-            return True
-        during = f"The server answered at first, and stopped during {', '.join(failed.name for failed in broken)}."
-        probe.findings = [found.model_copy(update={"message": f"{during} {found.message}"}) for found in probe.findings]
-        for failed in broken:
-            failed.findings = [found for found in failed.findings if found.code not in _TRANSPORT]
-        return False
+    def send(self, path: str, body: dict[str, Any], patience: float = 0) -> Reply:
+        """One exchange. It waits for as long as tokens arrive, and for a good while if the server is busy."""
+        timeout = self.expected.token_timeout
+        give_up, pause = time.monotonic() + max(BUSY_TIMEOUTS * timeout, SHORTEST_BUSY_WAIT), 0.2
+        while True:
+            reply = self._wait(self.client.start(path, body, timeout), patience)
+            if not (reply.status == 429 or (reply.status == 503 and _FULL.search(reply.error))):
+                break
+            if time.monotonic() > give_up:
+                reply.failure, reply.error = "busy", f"The server kept turning requests away: {reply.error}"
+                break
+            self.client.cancelled.wait(pause)
+            pause = min(2 * pause, 5)
+        self.replies.append(reply)
+        return reply
+
+    def _unstreamed_seconds(self, call: Call) -> float:
+        """How long a reply that shows nothing until its end may take, at the pace seen so far."""
+        request = call.reply.request
+        sound = [reply for reply in self.replies if not reply.failure]
+        # Some servers take `stream` and answer whole all the same.
+        if not sound or (dig(request, "stream") and any(reply.document is None for reply in sound)):
+            return 0
+        switch = dig(request, "chat_template_kwargs")
+        alike = [reply.tokens for reply in sound if dig(reply.request, "chat_template_kwargs") == switch]
+        if alike and max(alike) < TERSE:
+            return 0
+        paces = (reply.tokens / reply.seconds for reply in sound if reply.tokens >= TERSE)
+        return 1.5 * call.reply.budget / min(paces, default=SLOWEST_DECODING)
+
+    def _wait(self, call: Call, patience: float) -> Reply:
+        timeout = self.expected.token_timeout
+        longest = max(BUSY_TIMEOUTS * timeout, SHORTEST_BUSY_WAIT)
+        # Our own requests may queue behind this one, so its allowance excuses their silence too.
+        self._excused[call] = call.started + patience + self._unstreamed_seconds(call)
+        seen: str | None = None
+        looked = busy_at = checked = 0.0
+        try:
+            while not self.client.finished(call):
+                now = time.monotonic()
+                if call.reply.pieces:
+                    self._excused[call] = call.last_token
+                if now > max(call.started + timeout, checked + 0.5):
+                    checked = now
+                    if reply := _cut_short(call, now - call.started):
+                        return reply
+                quiet_since = max(self._last_progress, *self._excused.copy().values())
+                if now < max(quiet_since, busy_at, looked) + timeout / 4:
+                    continue
+                earlier, seen, looked = seen, self.server.activity(), now
+                if earlier and seen and earlier != seen:
+                    busy_at = now
+                if call.done.is_set() or call.last_token > now:
+                    continue
+                if now > max(quiet_since, busy_at) + timeout or now > quiet_since + longest:
+                    return _given_up(call, now - call.last_token, busy=now < busy_at + timeout, measured=bool(seen))
+            self._last_progress = time.monotonic()
+            return call.reply
+        finally:
+            del self._excused[call]
 
 
-def _blame_the_request(probe: Probe) -> None:
-    """A 500 that goes away with one field is not a dead engine."""
-    fault, field = probe.fault, _SPECIAL_FIELDS.get(probe.name)
-    if fault and fault.reply and field and fault.reply.status in (400, 422, 500, 501):
-        probe.findings.pop()
-        fault.code, fault.message = "request_rejected", f"The server rejects `{field}`. {fault.message}"
-        probe.note(fault)
+def _cut_short(call: Call, seconds: float) -> Reply | None:
+    """End a reply that has outlasted the timeout, if its tokens are no progress."""
+    live = call.reply
+    # Thoughts get longer, since a model sometimes works its way out of a loop.
+    text = live.content or (live.reasoning if seconds > LOOPING_THOUGHTS_SECONDS else "")
+    # Some servers do not count thoughts against `max_tokens`, so sound ones get more slack.
+    excused = live.thought and not loop_period(live.reasoning, at_least=200)
+    if live.pieces > live.budget * (2 if excused else 1) + 256:
+        reply = call.abandon()
+        reply.fail_as_endless()
+    elif loop_period(text, at_least=200):
+        reply = call.abandon()
+        reply.finish_reason = "repetition"
+    else:
+        return None
+    return reply
+
+
+def _given_up(call: Call, silence: float, *, busy: bool, measured: bool) -> Reply:
+    reply = call.abandon()
+    what = f"The stream stalled after {reply.pieces} tokens: nothing more came" if reply.pieces else "No token came"
+    if busy:
+        reply.fail("busy", f"{what} in {silence:.0f} s, while the server kept working on other requests.")
+    else:
+        sign = "token counters and KV use stood still" if measured else "the server shows no sign of being busy"
+        reply.fail("silent", f"{what} in {silence:.0f} s, and {sign}.")
+    return reply
+
+
+def together(jobs: Iterable[Callable[[], T]]) -> list[T]:
+    """Run the jobs at once, in threads that cannot keep the process alive, and raise the first one's exception."""
+    outcomes: dict[int, T] = {}
+    errors: dict[int, Exception] = {}
+
+    def run(index: int, job: Callable[[], T]) -> None:
+        try:
+            outcomes[index] = job()
+        except Exception as error:  # noqa: BLE001 - raised again below
+            errors[index] = error
+
+    threads = [threading.Thread(target=run, args=pair, daemon=True) for pair in enumerate(jobs)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    if errors:
+        raise errors[min(errors)]
+    return [outcomes[index] for index in range(len(threads))]

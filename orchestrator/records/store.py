@@ -19,7 +19,7 @@ KEPT_RECORDS = 100
 _ROOM_FOR_A_RECORD = 2 * MIB
 
 
-class Job(Value):
+class Request(Value):
     """What was asked for."""
 
     format: Literal[1] = 1
@@ -80,8 +80,8 @@ class Record:
             raise Damaged(f"{self.folder / name} is missing.", "No other record is affected.", code="damaged_record")
         raise Refusal(f"There is no rollout {self.number}.", "`orchestrate history` lists them.", code="no_such_record")
 
-    def job(self) -> Job:
-        return self._required("job.json", Job)
+    def request(self) -> Request:
+        return self._required("job.json", Request)
 
     def spec(self) -> Spec:
         return self._required("spec.json", Spec)
@@ -95,16 +95,16 @@ class Record:
         return load(self.folder / "report.json", Report) or self.bare_report("interrupted", summary)
 
     def bare_report(self, verdict: Verdict, summary: str) -> Report:
-        job, spec = self.job(), self.spec()
+        request, spec = self.request(), self.spec()
         return Report(
             number=self.number,
             deployment=spec.name,
             verdict=verdict,
             summary=summary,
-            trigger=job.trigger,
-            user=job.user,
+            trigger=request.trigger,
+            user=request.user,
             tool_version=__version__,
-            started=job.started,
+            started=request.started,
             seconds=0,
             engine=spec.recipe.engine,
             model=spec.recipe.model,
@@ -125,7 +125,7 @@ def newest_first() -> Iterator[Record]:
     return map(Record, sorted((int(name) for name in names if name.isdecimal()), reverse=True))
 
 
-def create_record(job: Job, spec: Spec, secrets: Mapping[str, str]) -> Record:
+def create_record(request: Request, spec: Spec, secrets: Mapping[str, str]) -> Record:
     """The caller holds the lock."""
     records = state_dir() / "records"
     if shutil.disk_usage(records if records.exists() else state_dir()).free < _ROOM_FOR_A_RECORD:
@@ -136,7 +136,7 @@ def create_record(job: Job, spec: Spec, secrets: Mapping[str, str]) -> Record:
     # Built under another name, so that a record is never seen half made.
     draft = records / ".draft"
     save(record._secrets_file, _Secrets(values=dict(secrets)))
-    save(draft / "job.json", job)
+    save(draft / "job.json", request)
     save(draft / "spec.json", spec)
     (draft / "logs").mkdir(exist_ok=True)
     draft.rename(record.folder)

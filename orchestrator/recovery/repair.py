@@ -16,7 +16,7 @@ from orchestrator.records.files import state_dir
 from orchestrator.records.lock import Holder, Lock, current_holder
 from orchestrator.records.report import Report, Trigger
 from orchestrator.records.state import Deployment, change_deployment, load_state
-from orchestrator.records.store import Job, Record, create_record, prune
+from orchestrator.records.store import Record, Request, create_record, prune
 from orchestrator.recovery import triage
 from orchestrator.recovery.observe import Seen, instances_in, look_at, rank_statuses
 from orchestrator.rollout.aftercare import notify
@@ -61,7 +61,7 @@ def look_after(name: str, control: Control) -> None:
             if decision.action == "park":
                 notify(spec.inventory, secrets, "parked", name, f"{name}: {decision.reason}", record.number)
             elif decision.action == "adopt":
-                job = Job(
+                request = Request(
                     trigger="repair",
                     user="orchestrate",
                     started=datetime.now(UTC),
@@ -69,7 +69,7 @@ def look_after(name: str, control: Control) -> None:
                     replays=record.number,
                     adopt_only=True,
                 )
-                _run(create_record(job, spec, secrets), lock, control, cluster)
+                _run(create_record(request, spec, secrets), lock, control, cluster)
             elif decision.action:
                 _relaunch(name, deployment, spec, decision, lock, control, cluster)
             if decision.action:

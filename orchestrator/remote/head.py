@@ -11,10 +11,10 @@ from orchestrator.errors import OrchestrateError, Refusal
 from orchestrator.nodes.local import LocalShell
 from orchestrator.nodes.shell import Shell
 from orchestrator.remote import wire
+from orchestrator.remote.channel import HeadChannel, ServerEnded
 from orchestrator.remote.here import shell_from_here
 from orchestrator.remote.package import own_package
 from orchestrator.remote.server import arranged_workers
-from orchestrator.remote.session import ServerEnded, Session
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
@@ -80,14 +80,14 @@ class FarHead(Head):
     def __init__(self, inventory: Inventory, note: Note, shell: Shell) -> None:
         super().__init__(inventory, note)
         self._shell, self._package = shell, own_package()
-        self._idle: list[Session] = []
+        self._idle: list[HeadChannel] = []
         self._first_failure: OrchestrateError | None = None
         # The login and the server's start overlap with whatever the caller does before its first call.
         self._starting = threading.Thread(target=self._start_early, daemon=True)
         self._starting.start()
 
-    def _start(self) -> Session:
-        return Session(self._shell.node, self._shell.start(["sh", "-c", _SERVE, "sh", self._package.name]))
+    def _start(self) -> HeadChannel:
+        return HeadChannel(self._shell.node, self._shell.start(["sh", "-c", _SERVE, "sh", self._package.name]))
 
     def _start_early(self) -> None:
         try:
@@ -95,7 +95,7 @@ class FarHead(Head):
         except OrchestrateError as error:
             self._first_failure = error
 
-    def _take_session(self) -> Session:
+    def _take_channel(self) -> HeadChannel:
         self._starting.join()
         with suppress(IndexError):
             return self._idle.pop()
@@ -113,30 +113,30 @@ class FarHead(Head):
         self, function: Callable[Parameters, Result], *args: Parameters.args, **kwargs: Parameters.kwargs
     ) -> Result:
         request, emit = wire.dump_call(function, args, kwargs)
-        session = self._take_session()
+        channel = self._take_channel()
         try:
-            session.send(request)
+            channel.send(request)
             # Building this takes a while, and the head is busy anyway.
             result = wire.adapter(function, "return")
             result.rebuild()
-            reply = session.reply(emit)
+            reply = channel.reply(emit)
         except BaseException:
             # That ends the call on the head too. A later call gets a new server.
-            session.close()
+            channel.close()
             raise
-        self._idle.append(session)
+        self._idle.append(channel)
         if "error" in reply:
             raise wire.load_error(reply["error"])
         return cast(Result, result.validate_python(reply["result"]))
 
     def _arranged_workers(self) -> Mapping[str, str]:
-        session = self._take_session()
-        self._idle.append(session)
-        return session.arranged_workers
+        channel = self._take_channel()
+        self._idle.append(channel)
+        return channel.arranged_workers
 
     def close(self) -> None:
-        for session in self._idle:
-            session.close()
+        for channel in self._idle:
+            channel.close()
         self._shell.close()
 
 

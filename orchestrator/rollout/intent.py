@@ -6,12 +6,12 @@ from orchestrator.nodes.facts import Facts, Instance
 from orchestrator.planning.plan import Plan
 from orchestrator.records.report import Verdict
 from orchestrator.records.state import State
-from orchestrator.records.store import Job
+from orchestrator.records.store import Request
 
 
 def begun(
     state: State,
-    job: Job,
+    request: Request,
     number: int,
     plan: Plan,
     superseded: Sequence[Instance],
@@ -23,29 +23,29 @@ def begun(
     claims = {f"{rank.node} gpu {gpu}" for rank in plan.ranks for gpu in rank.gpus}
     claims |= {f"{rank.node} port {port}" for rank in plan.ranks for port in rank.ports}
     replaced = {old.deployment for old in superseded}
-    if not job.alongside:
-        replaced |= {other for other in state.wanted if claims & set(state.of(other).claims)} - set(job.spares)
+    if not request.alongside:
+        replaced |= {other for other in state.wanted if claims & set(state.of(other).claims)} - set(request.spares)
     was_serving = {old.deployment for old in superseded if old.running}
     displaced = list(before.displaced if before.wanted else ())
     for other in sorted(replaced):
         earlier = state.of(other)
         displaced += earlier.fallback if other in was_serving else earlier.displaced
-    attempts = max(state.of(other).attempts for other in (name, job.replaces or name, *replaced))
-    state = _handed_back(state, [job.replaces] if job.replaces else [], name).stopped(replaced - {name})
+    attempts = max(state.of(other).attempts for other in (name, request.replaces or name, *replaced))
+    state = _handed_back(state, [request.replaces] if request.replaces else [], name).stopped(replaced - {name})
     return state.changed(
         name,
         wanted=True,
         current=number,
         verdict=None,
         # An unattended launch or a restore is itself the way back.
-        displaced=tuple(dict.fromkeys(displaced)) if job.trigger in ("up", "rollback") else (),
+        displaced=tuple(dict.fromkeys(displaced)) if request.trigger in ("up", "rollback") else (),
         ranks={rank.name: rank.node for rank in plan.ranks},
         claims=tuple(sorted(claims)),
         in_docker=plan.ranks[0].runtime == "docker",
         boot_ids={rank.node: facts[rank.node].boot_id for rank in plan.ranks},
-        alongside=job.alongside,
-        refreshed=None if job.trigger == "up" else before.refreshed,
-        attempts=attempts + 1 if job.unattended else 0,
+        alongside=request.alongside,
+        refreshed=None if request.trigger == "up" else before.refreshed,
+        attempts=attempts + 1 if request.unattended else 0,
         last_attempt=now,
         parked="",
         kept_for_debugging=False,

@@ -54,7 +54,7 @@ class Control:
 
 class Rollout:
     def __init__(self, record: Record, cluster: Cluster, control: Control, also: Emit | None = None) -> None:
-        self.record, self.job, self.spec = record, record.job(), record.spec()
+        self.record, self.request, self.spec = record, record.request(), record.spec()
         self._cluster, self._control, self._secrets = cluster, control, record.secrets()
         self._redact = Redactor(self._secrets.values())
         self.journal = Journal(record.events_file, self._redact, also)
@@ -105,9 +105,9 @@ class Rollout:
             raise Interrupted
         journal.phase("prepare")
         context = look_around(self.spec, self._cluster, self._secrets, state, journal.emit)
-        self._prepared = prepared = prepare(context, self.job, state, self.record.number)
+        self._prepared = prepared = prepare(context, self.request, state, self.record.number)
         context, plan = prepared.context, prepared.assessment.plan
-        if self.job.adopt_only and not prepared.unchanged:
+        if self.request.adopt_only and not prepared.unchanged:
             self._prepared = None
             fix = "`orchestrate status` shows its ranks, and `orchestrate up` starts it."
             raise Refusal(f"{self.spec.name} is not running on all its ranks.", fix, code="not_running")
@@ -119,7 +119,7 @@ class Rollout:
 
         if prepared.unchanged:
             self.owns_ranks = before.verdict is None
-            if self.job.trigger != "check":
+            if self.request.trigger != "check":
                 save_state(intent.adopted(state, self.spec.name))
             journal.note("the running ranks match; restarting nothing")
         else:
@@ -135,7 +135,7 @@ class Rollout:
         context, assessment, number = prepared.context, prepared.assessment, self.record.number
         plan = assessment.plan
         save_state(
-            intent.begun(load_state(), self.job, number, plan, assessment.superseded, context.facts, time.time())
+            intent.begun(load_state(), self.request, number, plan, assessment.superseded, context.facts, time.time())
         )
         self._evicting = self.owns_ranks = True
         self.journal.phase("evict")
@@ -151,7 +151,7 @@ class Rollout:
         """Keeps or stops the ranks, and records what is now meant to run."""
         name, verdict, context = self.spec.name, outcome.verdict, prepared.context
         of_no_use = verdict in ("failed", "cancelled")
-        if not self.owns_ranks and (of_no_use or (self.job.trigger == "check" and verdict != "ready")):
+        if not self.owns_ranks and (of_no_use or (self.request.trigger == "check" and verdict != "ready")):
             # It only looked, so the ranks stay and an earlier rollout still describes them.
             if verdict != "cancelled":
                 with suppress(OrchestrateError):
@@ -159,13 +159,15 @@ class Rollout:
             return ()
         findings: list[Finding] = []
         try:
-            if verdict == "failed" and not self.job.restore_on_failure:
+            if verdict == "failed" and not self.request.restore_on_failure:
                 change_deployment(name, kept_for_debugging=True)
             elif of_no_use:
                 self.journal.phase("clean up")
                 findings += tear_down(self._cluster, [node.name for node in self.spec.nodes], name)
             state = intent.concluded(load_state(), name, self.record.number, verdict, time.time())
-            unwanted = verdict == "failed" and self.job.trigger in ("up", "rollback") and self.job.restore_on_failure
+            unwanted = (
+                verdict == "failed" and self.request.trigger in ("up", "rollback") and self.request.restore_on_failure
+            )
             if verdict == "cancelled" or (unwanted and not self._was_wanted and not state.of(name).displaced):
                 state = state.stopped([name])
             if not of_no_use and self._launched:

@@ -19,7 +19,7 @@ from orchestrator.planning.ranks import fingerprint
 from orchestrator.records.events import Emit
 from orchestrator.records.files import state_dir
 from orchestrator.records.state import Deployment, State
-from orchestrator.records.store import Job, Record
+from orchestrator.records.store import Record, Request
 
 _FACTS_GO_STALE_SECONDS = 5
 # Going on regardless would stop the old model for a launch that cannot start.
@@ -82,16 +82,16 @@ def is_running(context: Context, deployment: Deployment) -> bool:
     return False
 
 
-def prepare(context: Context, job: Job, state: State, number: int, *, fetch: bool = True) -> Prepared:
+def prepare(context: Context, request: Request, state: State, number: int, *, fetch: bool = True) -> Prepared:
     """With `fetch` off, nothing is staged and the checks cover what is already there."""
-    began, deployment, replaying = time.monotonic(), state.of(context.spec.name), job.replays is not None
+    began, deployment, replaying = time.monotonic(), state.of(context.spec.name), request.replays is not None
     known = context.spec.pins if replaying else known_pins(context.spec, deployment)
 
     def assessed() -> Assessment:
-        return assess(context.spec, context.facts, number, alongside=job.alongside, spares=set(job.spares))
+        return assess(context.spec, context.facts, number, alongside=request.alongside, spares=set(request.spares))
 
     def running_as(pins: Pins | None) -> bool:
-        return fetch and not job.restart and pins is not None and is_running(with_pins(context, pins), deployment)
+        return fetch and not request.restart and pins is not None and is_running(with_pins(context, pins), deployment)
 
     if replaying and running_as(known):
         return Prepared(context, assessed(), (), unchanged=True)
@@ -125,7 +125,9 @@ def prepare(context: Context, job: Job, state: State, number: int, *, fetch: boo
         context = look_around(context.spec, context.cluster, context.secrets, state, context.emit)
         assessment = assessed()
     findings = _waived(context.spec, [*assessment.plan.findings, *findings, *staged[1]])
-    return Prepared(context, assessment, list(dict.fromkeys([*unwaivable, *findings, *_unapproved(assessment, job)])))
+    return Prepared(
+        context, assessment, list(dict.fromkeys([*unwaivable, *findings, *_unapproved(assessment, request)]))
+    )
 
 
 def _missing_secrets(context: Context) -> list[Finding]:
@@ -151,7 +153,7 @@ def _waived(spec: Spec, findings: Sequence[Finding]) -> list[Finding]:
     ]
 
 
-def _unapproved(assessment: Assessment, job: Job) -> list[Finding]:
+def _unapproved(assessment: Assessment, request: Request) -> list[Finding]:
     return [
         Finding(
             code="not_confirmed",
@@ -161,5 +163,5 @@ def _unapproved(assessment: Assessment, job: Job) -> list[Finding]:
             fix="Run the command again.",
         )
         for stop in assessment.plan.stops
-        if stop.confirm and job.approved is not None and stop.key not in job.approved
+        if stop.confirm and request.approved is not None and stop.key not in request.approved
     ]

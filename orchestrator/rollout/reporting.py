@@ -24,7 +24,7 @@ def build_report(
     ordered = sorted(dict.fromkeys(findings), key=lambda finding: SEVERITIES.index(finding.severity))
     report = record.bare_report(outcome.verdict, "")
     summary = _summary(outcome.verdict, ordered, evicted)
-    reason = record.job().reason
+    reason = record.request().reason
     details: dict[str, object] = {
         "summary": f"{summary} It began because {reason}." if reason else summary,
         "findings": tuple(ordered),

@@ -1,4 +1,4 @@
-"""The process that carries out a recorded job while holding the lock, and restores what a failure displaced."""
+"""The process that carries out a recorded request while holding the lock, and restores what a failure displaced."""
 
 import os
 import signal
@@ -16,7 +16,7 @@ from orchestrator.records.files import state_dir
 from orchestrator.records.lock import CANCEL, Holder, Lock
 from orchestrator.records.report import Report, Restore, Trigger
 from orchestrator.records.state import load_state
-from orchestrator.records.store import Job, Record, create_record, prune
+from orchestrator.records.store import Record, Request, create_record, prune
 from orchestrator.rollout.aftercare import notify
 from orchestrator.rollout.phases import Control, Rollout
 from orchestrator.rollout.reporting import save_report
@@ -36,7 +36,7 @@ def replay(
     old, state = Record(source), load_state()
     spec = old.spec()
     inventory = spec.inventory.model_copy(update={key: getattr(policy, key) for key in ("keep", "evict", "webhook")})
-    job = Job(
+    request = Request(
         trigger=trigger,
         user="orchestrate",
         started=datetime.now(UTC),
@@ -47,22 +47,22 @@ def replay(
         spares=tuple(name for name in state.wanted if name not in (failed, spec.name)),
         reason=reason,
     )
-    return create_record(job, spec.model_copy(update={"inventory": inventory}), old.secrets())
+    return create_record(request, spec.model_copy(update={"inventory": inventory}), old.secrets())
 
 
 def carry_out(record: Record, cluster: Cluster, lock: Lock, control: Control, also: Emit | None = None) -> Report:
     rollout = Rollout(record, cluster, control, also)
-    report, job, spec = rollout.run(), rollout.job, rollout.spec
+    report, request, spec = rollout.run(), rollout.request, rollout.spec
     deployment = load_state().of(spec.name)
-    restoring = report.verdict == "failed" and rollout.owns_ranks and job.restore_on_failure
-    sources = deployment.displaced if restoring and job.trigger != "restore" else ()
+    restoring = report.verdict == "failed" and rollout.owns_ranks and request.restore_on_failure
+    sources = deployment.displaced if restoring and request.trigger != "restore" else ()
     report = report.model_copy(update={"next_step": "" if sources else _next_step(report, rollout)})
     _publish(record, report, spec, record.secrets(), rollout)
     if not sources:
         return report
     doing = f"restoring what the failed rollout of {spec.name} displaced"
     lock.sign(
-        Holder(pid=os.getpid(), user=job.user, doing=doing, number=record.number, automatic=True, since=time.time())
+        Holder(pid=os.getpid(), user=request.user, doing=doing, number=record.number, automatic=True, since=time.time())
     )
     restores = []
     for source in sources:
@@ -88,7 +88,7 @@ def _next_step(report: Report, rollout: Rollout) -> str:
         return f"orchestrate check {report.deployment}"
     if report.verdict == "failed" and not rollout.owns_ranks:
         return f"orchestrate up {report.deployment} --restart"
-    if report.verdict in ("not_ready", "failed") and earlier and not rollout.job.unattended:
+    if report.verdict in ("not_ready", "failed") and earlier and not rollout.request.unattended:
         return f"orchestrate rollback {earlier[0]}"
     return ""
 

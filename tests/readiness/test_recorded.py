@@ -11,7 +11,7 @@ from orchestrator.readiness.probe import Probe
 from orchestrator.readiness.probes.identity import identity
 from orchestrator.readiness.probes.tools import tools
 from orchestrator.readiness.questions import Question
-from orchestrator.readiness.session import Request, Session
+from orchestrator.readiness.run import ProbeRun, Request
 from tests.readiness.simulator import Raw, simulate
 
 REPLIES = Path(__file__).parent / "replies"
@@ -32,8 +32,8 @@ def replay(setup, check, **expected):
         return recorded(setup, "hello-40" if asked.budget == 40 else "hello-stream" if asked.stream else "hello-512")
 
     with simulate(behave, {"/v1/models": lambda body: recorded(setup, "get-v1-models")}) as server:
-        probe = Probe(Session(Client(server.url), Expectations(**expected), str), "replay")
-        probe.run(check)
+        probe = Probe(ProbeRun(Client(server.url), Expectations(**expected), str), "replay")
+        probe.carry_out(check)
     return probe
 
 
@@ -93,7 +93,7 @@ def test_a_tool_call(setup, last):
 
 @pytest.mark.parametrize(("setup", "context"), list(zip(HEALTHY, [2048, 4096, 2048], strict=True)))
 def test_a_listing_tells_the_engine_and_the_context(setup, context):
-    server = replay(setup, identity).session.server
+    server = replay(setup, identity).run.server
     assert (server.engine, server.model, server.context) == (setup.partition("-")[0], "toy", context)
 
 

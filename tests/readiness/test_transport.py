@@ -12,7 +12,7 @@ import pytest
 
 import orchestrator
 from orchestrator.errors import OrchestrateError
-from orchestrator.readiness import Expectations, is_answering, of_no_use, run_probes, session, take_pulse
+from orchestrator.readiness import Expectations, is_answering, of_no_use, run, run_probes, take_pulse
 from orchestrator.readiness.client import post_json
 from orchestrator.text import MIB, Redactor
 from tests.readiness.simulator import Raw, Said, error, event, found, probed, simulate
@@ -111,8 +111,8 @@ def test_case_17_a_deadlock_after_good_replies_while_the_queue_grows(good_replie
 
 
 def test_a_server_that_stays_busy_is_inconclusive(monkeypatch):
-    monkeypatch.setattr(session, "SHORTEST_BUSY_WAIT", 0.1)
-    monkeypatch.setattr(session, "BUSY_TIMEOUTS", 1)
+    monkeypatch.setattr(run, "SHORTEST_BUSY_WAIT", 0.1)
+    monkeypatch.setattr(run, "BUSY_TIMEOUTS", 1)
     count = itertools.count()
     routes = {"/metrics": lambda body: Raw(f"vllm:generation_tokens_total {next(count)}\n")}
     for behave in lambda asked, said: Raw(forever(b"")), lambda asked, said: error(429, "full"):

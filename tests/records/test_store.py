@@ -14,7 +14,7 @@ from orchestrator.records.files import Damaged
 from orchestrator.records.journal import Journal
 from orchestrator.records.lock import Holder, Lock, current_holder
 from orchestrator.records.state import change_deployment, load_state
-from orchestrator.records.store import Job, Record, create_record, newest_first, prune
+from orchestrator.records.store import Record, Request, create_record, newest_first, prune
 from orchestrator.text import Redactor
 from tests.hosts import spec_for
 
@@ -26,7 +26,7 @@ def state(tmp_path, monkeypatch):
 
 
 def recorded(**secrets):
-    return create_record(Job(trigger="up", user="ops", started=datetime.now(UTC)), spec_for(), secrets)
+    return create_record(Request(trigger="up", user="ops", started=datetime.now(UTC)), spec_for(), secrets)
 
 
 def test_a_record_is_numbered_and_holds_no_secret(state):
@@ -43,7 +43,7 @@ def test_a_record_that_was_half_made_is_never_seen(state):
     (state / "records/.draft").mkdir(parents=True)
     (state / "records/.draft/job.json").write_text("{")
     assert not list(newest_first())
-    assert recorded().job().user == "ops"
+    assert recorded().request().user == "ops"
 
 
 def test_pruning_spares_what_a_relaunch_needs(state, monkeypatch):

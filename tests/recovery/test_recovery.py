@@ -19,7 +19,7 @@ from orchestrator.operations.down import down
 from orchestrator.records import state
 from orchestrator.records.lock import Lock
 from orchestrator.records.state import load_state
-from orchestrator.records.store import Job, Record, create_record
+from orchestrator.records.store import Record, Request, create_record
 from orchestrator.recovery import repair, triage
 from orchestrator.rollout import evict, phases
 from orchestrator.rollout.verify import Outcome
@@ -51,9 +51,9 @@ class World(LocalShell):
         return Host().facts(instances=tuple(self.ranks.values()), boot_id=self.boot)
 
     def call(self, script, *, jobs=(), argv=(), **_):
-        for job in jobs:
+        for request in jobs:
             self.step()
-            del self.ranks[job[0][1][-1]]
+            del self.ranks[request[0][1][-1]]
         if script == "start":
             self.step()
             labels = dict(word.removeprefix(LABEL).split("=") for word in argv if word.startswith(LABEL))
@@ -70,12 +70,12 @@ class World(LocalShell):
             return Outcome("failed", [Finding(code="garbage_output", severity="error", message="Garbage.")])
         return Outcome("ready")
 
-    def up(self, name="chat", model="/old", port=8000, **job):
+    def up(self, name="chat", model="/old", port=8000, **request):
         spec = OLD.model_copy(
             update={"name": name, "recipe": OLD.recipe.model_copy(update={"model": model, "port": port})}
         )
         with Lock.try_take() as lock, Cluster(spec.inventory, None) as cluster:
-            record = create_record(Job(trigger="up", user="ops", started=datetime.now(UTC), **job), spec, {})
+            record = create_record(Request(trigger="up", user="ops", started=datetime.now(UTC), **request), spec, {})
             return carry_out(record, cluster, lock, phases.Control())
 
     def end_ranks(self, *, reboot=False):

@@ -3,7 +3,7 @@
 from datetime import UTC, datetime
 
 from orchestrator.config.spec import Pins, Weights
-from orchestrator.records.store import Job, create_record
+from orchestrator.records.store import Request, create_record
 from orchestrator.setup.uninstall import recorded_models
 from tests.hosts import spec_for
 
@@ -19,6 +19,6 @@ def test_only_models_that_ran_from_the_cache_are_removed(tmp_path, monkeypatch):
         ("o/never-staged", Pins(), "interrupted"),
     ]:
         spec = spec_for(model=model).model_copy(update={"pins": pins})
-        record = create_record(Job(trigger="up", user="ops", started=datetime.now(UTC)), spec, {})
+        record = create_record(Request(trigger="up", user="ops", started=datetime.now(UTC)), spec, {})
         record.save("report", record.bare_report(verdict, ""))
     assert recorded_models() == ["o/ran"]

@@ -7,13 +7,13 @@ from orchestrator.readiness.probe import Probe
 from orchestrator.readiness.probes.identity import check_author
 from orchestrator.readiness.questions import KNOWN, SUM, Question
 from orchestrator.readiness.reading import Fault, transport_fault
-from orchestrator.readiness.session import Dialect, Request, together
+from orchestrator.readiness.run import Dialect, Request, together
 
 _REFUSALS = ("request_rejected", "server_error")
 
 
 def answers(probe: Probe) -> str:
-    session = probe.session
+    run = probe.run
     misses: list[Fault] = []
     for question in KNOWN:
         try:
@@ -22,11 +22,11 @@ def answers(probe: Probe) -> str:
             if fault.code != "wrong_answer" or misses:
                 raise
             misses.append(fault)
-            session.known.remove(question)
+            run.known.remove(question)
     if misses:
         misses[0].message = f"The other questions were answered, so this may be a weak model. {misses[0].message}"
         probe.note(misses[0], "warning")
-    return f"{len(session.known)} of {len(KNOWN)} known answers came back right, one after another."
+    return f"{len(run.known)} of {len(KNOWN)} known answers came back right, one after another."
 
 
 def _answer(probe: Probe, question: Question) -> None:
@@ -43,13 +43,13 @@ def _answer(probe: Probe, question: Question) -> None:
 
 def _find_dialect(probe: Probe, fault: Fault) -> bool:
     """After a first request fails, find which of its optional parts the server takes. Says whether any was to blame."""
-    session = probe.session
+    run = probe.run
     plain = Dialect(stream=False, usage=False, switch=False)
     if "max_completion_tokens" in fault.message and fault.code == "request_rejected":
         plain.budget_key = "max_completion_tokens"
 
     def refusal(dialect: Dialect) -> Fault | None:
-        session.dialect = dialect
+        run.dialect = dialect
         return transport_fault(probe.send(Request(SUM, False if dialect.switch else None, max_tokens=16)))
 
     if refusal(plain):
@@ -57,17 +57,17 @@ def _find_dialect(probe: Probe, fault: Fault) -> bool:
     switch_fault = refusal(replace(plain, switch=True))
     plain.switch = not switch_fault
     if refusal(replace(plain, stream=True, usage=True)) and (stream_fault := refusal(replace(plain, stream=True))):
-        session.dialect = plain
+        run.dialect = plain
         # A server need not offer streams, but one that offers them must not break them.
         stream_fault.message = f"Only with `stream`: {stream_fault.message}"
         probe.note(stream_fault, "warning" if stream_fault.code == "request_rejected" else "error", about="stream")
-    return session.dialect != Dialect()
+    return run.dialect != Dialect()
 
 
 def concurrent(probe: Probe) -> str:
     """Each round is judged as a whole, since a retry on its own would no longer be concurrent."""
-    session = probe.session
-    questions = (session.known * 2)[: len(KNOWN)]
+    run = probe.run
+    questions = (run.known * 2)[: len(KNOWN)]
 
     def miss(request: Request) -> Fault | None:
         try:
@@ -84,7 +84,7 @@ def concurrent(probe: Probe) -> str:
         misses = sorted(filter(None, outcomes), key=lambda fault: fault.code)
         if len(misses) < 2 and not any(fault.code == "garbage_output" for fault in misses):
             return f"{len(questions) - len(misses)} of {len(questions)} came back right when asked at once."
-        if session.can_switch and not session.thinks(False):
+        if run.can_switch and not run.thinks(False):
             extra = {"temperature": 0}
     misses[0].message = f"Only when requests run at once. {misses[0].message}"
     raise misses[0]
@@ -92,5 +92,5 @@ def concurrent(probe: Probe) -> str:
 
 def survival(probe: Probe) -> str:
     """After a request fails, tells a server that refused it from one that is gone."""
-    probe.ask(Request(probe.session.known[0], thinking=False))
+    probe.ask(Request(probe.run.known[0], thinking=False))
     return "The server still answers after the failed requests."

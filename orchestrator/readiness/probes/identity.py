@@ -8,8 +8,8 @@ from orchestrator.readiness.server import TINY_REQUESTS, names_in
 
 
 def identity(probe: Probe) -> str:
-    session, server, wanted = probe.session, probe.session.server, probe.session.expected.model
-    reply = probe.record(session.client.fetch("/v1/models", timeout=session.expected.token_timeout))
+    run, server, wanted = probe.run, probe.run.server, probe.run.expected.model
+    reply = probe.record(run.client.fetch("/v1/models", timeout=run.expected.token_timeout))
     # Listing models is optional, so only failures that a completion would share end the run here.
     if (fault := transport_fault(reply)) and (reply.status in (None, 200, 401, 403) or "Loading" in reply.error):
         raise fault
@@ -29,25 +29,21 @@ def identity(probe: Probe) -> str:
 
 def check_author(probe: Probe, reply: Reply) -> None:
     """Two servers can share a port, so the one that lists the model need not be the one that answers."""
-    server = probe.session.server
+    server = probe.run.server
     if not (server.model and reply.model):
         return
     author, *names = (name.lower().rpartition("/")[2] for name in (reply.model, server.model, *server.names))
     if not any(name in author or author in name for name in names):
         fault = Fault("wrong_model", f"Asked for {server.model}, but the reply is from", reply, reply.model)
         # A gateway may name the model behind its alias.
-        probe.note(
-            fault, "error" if probe.session.expected.model and (server.engine or not server.names) else "warning"
-        )
+        probe.note(fault, "error" if probe.run.expected.model and (server.engine or not server.names) else "warning")
 
 
 def key(probe: Probe, task: str | None) -> str:
-    session = probe.session
-    stranger = Client(session.client.url, None, session.client.cancelled)
+    run = probe.run
+    stranger = Client(run.client.url, None, run.client.cancelled)
     path, body = TINY_REQUESTS[task or "chat"]
-    reply = probe.record(
-        stranger.fetch(path, {"model": session.server.model, **body}, timeout=session.expected.token_timeout)
-    )
+    reply = probe.record(stranger.fetch(path, {"model": run.server.model, **body}, timeout=run.expected.token_timeout))
     if reply.status in (401, 403):
         return "A request without the key is refused."
     if reply.status is None and (fault := transport_fault(reply)):

@@ -6,15 +6,15 @@ from typing import Any
 from orchestrator.readiness.probe import Probe
 from orchestrator.readiness.questions import COUNT, FILLER, Question
 from orchestrator.readiness.reading import Fault, transport_fault
-from orchestrator.readiness.session import Request, together
+from orchestrator.readiness.run import Request, together
 
 SLOWEST_PREFILL = 100
 FILLER_TOKENS = 18
 
 
 def sampling(probe: Probe) -> str:
-    fields = probe.session.expected.sampling
-    question = probe.session.known[0]
+    fields = probe.run.expected.sampling
+    question = probe.run.known[0]
 
     def refusal(extra: dict[str, Any]) -> Fault | None:
         reply = probe.send(Request(question, extra=extra, max_tokens=32))
@@ -37,20 +37,20 @@ def sampling(probe: Probe) -> str:
 
 
 def questions(probe: Probe) -> str:
-    own = probe.session.expected.questions
+    own = probe.run.expected.questions
     together(partial(probe.ask, Request(Question(pair.ask, (pair.expect.strip(),)))) for pair in own)
     return f"Each of the recipe's {len(own)} questions got its answer."
 
 
 def long_prompt(probe: Probe) -> str:
-    session, question = probe.session, probe.session.known[0]
-    tokens = session.expected.long_prompt or 0
-    if session.server.context and tokens > session.server.context:
-        message = f"The server's context is {session.server.context} tokens, too few for a prompt of {tokens}."
+    run, question = probe.run, probe.run.known[0]
+    tokens = run.expected.long_prompt or 0
+    if run.server.context and tokens > run.server.context:
+        message = f"The server's context is {run.server.context} tokens, too few for a prompt of {tokens}."
         raise Fault("request_rejected", message, fix="Raise the server's context, or lower `ready.long_prompt`.")
-    each = (session.server.count_tokens(FILLER * 10) or FILLER_TOKENS * 10) / 10
+    each = (run.server.count_tokens(FILLER * 10) or FILLER_TOKENS * 10) / 10
     # Leave room to answer when the prompt is as long as the context.
-    size = min(tokens, (session.server.context or 10**9) - 256)
+    size = min(tokens, (run.server.context or 10**9) - 256)
     text = f"{FILLER * int(size / each)}\n\n{question.text}"
     request = Request(question._replace(text=text), thinking=False, patience=tokens / SLOWEST_PREFILL)
     reply = probe.ask(request)
@@ -59,7 +59,7 @@ def long_prompt(probe: Probe) -> str:
 
 def speed(probe: Probe) -> str:
     """The best of up to three requests, each alone: warm-up and other clients only ever slow one down."""
-    expected = probe.session.expected
+    expected = probe.run.expected
     fastest, soonest = 0.0, float("inf")
     for _ in range(3):
         reply = probe.send(Request(COUNT, max_tokens=128))

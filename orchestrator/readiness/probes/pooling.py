@@ -15,7 +15,7 @@ _POOLING_FIX = "Check the weights, and that the server pools and prompts as the 
 
 
 def _post(probe: Probe, path: str, body: dict[str, Any]) -> Reply:
-    reply = probe.record(probe.session.send(path, {"model": probe.session.server.model, **body}))
+    reply = probe.record(probe.run.send(path, {"model": probe.run.server.model, **body}))
     if fault := transport_fault(reply):
         raise fault
     return reply

@@ -8,7 +8,7 @@ from orchestrator.readiness.probe import Probe, any_answer
 from orchestrator.readiness.questions import CAPITAL, SCHEMA, Question
 from orchestrator.readiness.reading import Fault
 from orchestrator.readiness.reply import Reply, parse_json
-from orchestrator.readiness.session import Request, together
+from orchestrator.readiness.run import Request, together
 
 MOST_BRACES = 200
 
@@ -33,14 +33,14 @@ def violation(text: str, schema: dict[str, Any]) -> str | None:
 def _answer(probe: Probe, reply: Reply) -> str:
     """Leaked thoughts with no marker cannot be split off, and must not be held against the JSON that follows them."""
     text = reply.content
-    if not any(code == "reasoning_leaked" for code, _ in probe.session.misrouted.copy()):
+    if not any(code == "reasoning_leaked" for code, _ in probe.run.misrouted.copy()):
         return text
     starts = [brace.start() for brace in re.finditer("{", text)][-MOST_BRACES:]
     return next((text[start:] for start in starts if parse_json(text[start:]) is not None), text)
 
 
 def _bind(probe: Probe, question: Question, schema: dict[str, Any], thinking: bool | None) -> None:
-    should_think = schema is SCHEMA and thinking is not False and probe.session.thinks(thinking)
+    should_think = schema is SCHEMA and thinking is not False and probe.run.thinks(thinking)
     arm = "" if thinking is None else f"With thinking {'on' if thinking else 'off'}: "
 
     def thought(request: Request, reply: Reply) -> Fault | None:
@@ -60,10 +60,10 @@ def _bind(probe: Probe, question: Question, schema: dict[str, Any], thinking: bo
 
 
 def schema(probe: Probe) -> str:
-    session = probe.session
+    run = probe.run
     arms: list[bool | None] = [None]
-    if session.can_switch:
-        arms += [True, False] if session.thinks(True) and not session.thinks(False) else [False]
+    if run.can_switch:
+        arms += [True, False] if run.thinks(True) and not run.thinks(False) else [False]
     together(partial(_bind, probe, CAPITAL, SCHEMA, thinking) for thinking in arms)
     return "A schema that the prompt never mentions binds" + (
         ", with thinking default, on and off." if True in arms else "."
@@ -71,6 +71,6 @@ def schema(probe: Probe) -> str:
 
 
 def own_schemas(probe: Probe) -> str:
-    schemas = probe.session.expected.schemas
+    schemas = probe.run.expected.schemas
     together(partial(_bind, probe, Question(own.ask), own.json_schema, None) for own in schemas)
     return f"Each of the recipe's {len(schemas)} schemas binds."

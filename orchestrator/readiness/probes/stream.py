@@ -5,13 +5,13 @@ from functools import partial
 from orchestrator.readiness.probe import Probe, any_answer
 from orchestrator.readiness.reading import Fault
 from orchestrator.readiness.reply import Reply
-from orchestrator.readiness.session import Request, together
+from orchestrator.readiness.run import Request, together
 
 
 def _compare(probe: Probe, thinking: bool | None) -> None:
-    question = probe.session.known[0]
+    question = probe.run.known[0]
     plain = Request(question, thinking)
-    streamed = [probe.session.answers.get((question, thinking)) or probe.ask(plain, any_answer)]
+    streamed = [probe.run.answers.get((question, thinking)) or probe.ask(plain, any_answer)]
 
     def alike(request: Request, whole: Reply) -> Fault | None:
         if not question.answered_in(whole.content) and question.answered_in(streamed[0].content):
@@ -29,9 +29,7 @@ def _compare(probe: Probe, thinking: bool | None) -> None:
 
 
 def stream(probe: Probe) -> str:
-    if not probe.session.dialect.stream:
+    if not probe.run.dialect.stream:
         return "Streaming does not work here, so every probe used whole replies."
-    together(
-        partial(_compare, probe, thinking) for thinking in ((None, False) if probe.session.can_switch else (None,))
-    )
+    together(partial(_compare, probe, thinking) for thinking in ((None, False) if probe.run.can_switch else (None,)))
     return "Streamed and whole replies agree."

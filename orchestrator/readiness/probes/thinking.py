@@ -6,7 +6,7 @@ from orchestrator.readiness.families import ends_in_thought
 from orchestrator.readiness.probe import Probe, any_answer
 from orchestrator.readiness.reading import UNSEEN_TOKENS, Fault
 from orchestrator.readiness.reply import Reply
-from orchestrator.readiness.session import Request
+from orchestrator.readiness.run import Request
 
 # Small enough that any thought runs into it.
 TEST_CAP = 8
@@ -14,27 +14,27 @@ TEST_CAP = 8
 
 def _contrary(probe: Probe, thinking: bool | None, wanted: bool) -> Reply | None:
     """A reply that thinks when it should not, or the reverse, if every known question gets one."""
-    session = probe.session
-    for question in session.known:
-        reply = session.answers.get((question, thinking)) or probe.ask(Request(question, thinking), any_answer)
+    run = probe.run
+    for question in run.known:
+        reply = run.answers.get((question, thinking)) or probe.ask(Request(question, thinking), any_answer)
         if reply.thought == wanted:
             return None
     return reply
 
 
 def _prompt_evidence(probe: Probe, reply: Reply) -> str:
-    prompt = probe.session.server.rendered(reply.request or {})
+    prompt = probe.run.server.rendered(reply.request or {})
     return f" The rendered prompt ends {'inside' if ends_in_thought(prompt) else 'outside'} thought." if prompt else ""
 
 
 def default(probe: Probe) -> str:
-    session, expected = probe.session, probe.session.expected.thinking
-    question = session.known[0]
-    reply = session.answers.get((question, None)) or probe.ask(Request(question))
+    run, expected = probe.run, probe.run.expected.thinking
+    question = run.known[0]
+    reply = run.answers.get((question, None)) or probe.ask(Request(question))
     if expected and (contrary := _contrary(probe, None, expected == "on")):
         does = "thinks" if contrary.thought else "does not think"
         message = f"Thinking should be {expected} by default, but a bare request {does}."
-        if session.can_switch:
+        if run.can_switch:
             works = not _contrary(probe, expected == "on", expected == "on")
             message += f" Asking for thinking {expected} {'works' if works else 'does not help either'}."
         probe.note(Fault("thinking_default_wrong", message + _prompt_evidence(probe, contrary), contrary))
@@ -42,25 +42,25 @@ def default(probe: Probe) -> str:
 
 
 def switch(probe: Probe) -> str:
-    session = probe.session
-    if not session.dialect.switch:
+    run = probe.run
+    if not run.dialect.switch:
         if probe.required:
             raise Fault("request_rejected", "The server rejects `chat_template_kwargs`, which carries the switch.")
         return "The server takes no `chat_template_kwargs`, so there is no switch."
-    if not session.can_switch:
+    if not run.can_switch:
         return "This family always thinks, so there is no switch."
-    on = probe.ask(Request(session.known[0], thinking=True), any_answer)
+    on = probe.ask(Request(run.known[0], thinking=True), any_answer)
     if reply := _contrary(probe, False, wanted=False):
         fault = Fault("thinking_switch_ignored", "The model still thinks with thinking off.", reply)
     elif on.thought:
         return "Thinking turns on and off on request."
-    elif not (probe.required or session.thinks(None)):
+    elif not (probe.required or run.thinks(None)):
         return "The model does not think, even when asked to."
     elif reply := _contrary(probe, True, wanted=True):
         fault = Fault("thinking_switch_ignored", "The model does not think with thinking on.", reply)
     else:
         return "Thinking turns on and off on request."
-    prompts = {session.server.rendered(session.body(Request(session.known[0], setting))) for setting in (True, False)}
+    prompts = {run.server.rendered(run.body(Request(run.known[0], setting))) for setting in (True, False)}
     if len(prompts) == 1 and "" not in prompts:
         fault.message += " The rendered prompt ends the same way for on and off."
     raise fault
@@ -72,23 +72,21 @@ def _thinking_tokens(reply: Reply) -> int:
 
 
 def cap(probe: Probe) -> str:
-    session, expected = probe.session, probe.session.expected
+    run, expected = probe.run, probe.run.expected
     limit = expected.server_reasoning_budget or TEST_CAP
     allowed = 1.1 * limit + UNSEEN_TOKENS
     fields: dict[str, dict[str, Any]] = {
         "llamacpp": {"thinking_budget_tokens": limit, "reasoning_budget_tokens": limit},
         "sglang": {"custom_params": {"thinking_budget": limit}},
     }
-    extra = (
-        {} if expected.server_reasoning_budget else fields.get(session.server.engine, {"thinking_token_budget": limit})
-    )
+    extra = {} if expected.server_reasoning_budget else fields.get(run.server.engine, {"thinking_token_budget": limit})
 
     def within_cap(request: Request, reply: Reply) -> Fault | None:
         if (spent := _thinking_tokens(reply)) <= allowed:
             return None
         return Fault("reasoning_budget_ignored", f"With a cap of {limit}, the model thought for {spent} tokens.", reply)
 
-    reply = probe.ask(Request(session.known[0], thinking=True, extra=extra), within_cap, attempts=2)
+    reply = probe.ask(Request(run.known[0], thinking=True, extra=extra), within_cap, attempts=2)
     summary = f"With a cap of {limit}, the model thought for {_thinking_tokens(reply)} tokens."
-    free = session.answers.get((session.known[0], True), reply)
+    free = run.answers.get((run.known[0], True), reply)
     return summary if _thinking_tokens(free) > allowed else f"{summary} It thinks too briefly to show the cap at work."

@@ -9,7 +9,7 @@ from orchestrator.readiness.probe import Probe
 from orchestrator.readiness.questions import TOOL, WEATHER
 from orchestrator.readiness.reading import Fault
 from orchestrator.readiness.reply import Reply, parse_json, text_at
-from orchestrator.readiness.session import Request, together
+from orchestrator.readiness.run import Request, together
 
 _BARE_CALL = re.compile(rf"""["']name["']\s*:\s*["']{TOOL["name"]}|\A\W*(?:call:)?{TOOL["name"]}\s*[({{]""")
 
@@ -34,13 +34,13 @@ def _attempt(probe: Probe, stream: bool) -> Fault | None:
         )
     except Fault as fault:
         if fault.code == "request_rejected":
-            fault.fix = fix_for(probe.session, "tool_call_unparsed")
+            fault.fix = fix_for(probe.run, "tool_call_unparsed")
         return fault
     return None
 
 
 def tools(probe: Probe) -> str:
-    paths = (False, True) if probe.session.dialect.stream else (False,)
+    paths = (False, True) if probe.run.dialect.stream else (False,)
     outcomes = together(partial(_attempt, probe, stream) for stream in paths)
     faults = sorted(filter(None, outcomes), key=lambda fault: fault.code == "tool_call_missing")
     if len(faults) == len(paths):

@@ -16,7 +16,7 @@ class ServerEnded(OrchestrateError):
     """The link is sound, but the process is gone, or was never there."""
 
 
-class Session:
+class HeadChannel:
     def __init__(self, node: str, channel: Channel) -> None:
         self._node, self._channel, self._buffer = node, channel, bytearray()
         try:
