@@ -2,16 +2,12 @@
 
 from typing import Literal
 
-from pydantic import JsonValue
-
 from orchestrator.config.ready import Ready
 from orchestrator.config.values import Count, Duration, EnvName, Index, Name, Port, Section, Size
+from orchestrator.engines.base import Args
 from orchestrator.text import GIB
 
 EngineName = Literal["vllm", "sglang", "llamacpp"]
-FlagValue = bool | str | list[JsonValue] | dict[str, JsonValue]
-Args = dict[str, FlagValue]
-"""Keys are flags without `--` and with dashes; a short flag keeps its one dash (`-tp`)."""
 
 
 class Container(Section):

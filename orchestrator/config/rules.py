@@ -7,10 +7,11 @@ import ipaddress
 import re
 from collections.abc import Iterator
 
-from orchestrator.config.flags import find_flag, is_count, owned_fix, parallel_size, size_flags
 from orchestrator.config.inventory import Inventory, parse_destination
-from orchestrator.config.recipe import Args, Group, Recipe
+from orchestrator.config.recipe import Group, Recipe
 from orchestrator.config.tree import KeyPath, Problem
+from orchestrator.engines.base import Args
+from orchestrator.engines.flags import find_flag, is_count, owned_fix, parallel_size, size_flags
 
 HUB_NAME = re.compile(r"(?!.*\.\.)\w[\w.-]*(/\w[\w.-]*)?(:\w[\w./-]*)?", re.ASCII)
 _USER = re.compile(r"[\w][\w.@\\$-]*")

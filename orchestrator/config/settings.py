@@ -1,9 +1,9 @@
 """`--set KEY=VALUE`: edits to a recipe's tree, made before it is checked."""
 
 from orchestrator.config.document import parse
-from orchestrator.config.flags import flag_key, long_name
 from orchestrator.config.shape import keyword
 from orchestrator.config.tree import Map, Text, Tree, bad_file
+from orchestrator.engines.flags import flag_key, long_name
 from orchestrator.errors import Refusal
 
 _DOTTED_KEYS = ("args", "env", "patches", "labels")

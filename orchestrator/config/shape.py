@@ -8,11 +8,12 @@ from pydantic import JsonValue, ValidationError
 from pydantic_core import ErrorDetails
 
 from orchestrator.config.document import refuse_duplicate, refuse_typography
-from orchestrator.config.flags import flag_key, long_name
 from orchestrator.config.lookup import did_you_mean
-from orchestrator.config.recipe import Container, FlagValue, Process, Ray, Router
+from orchestrator.config.recipe import Container, Process, Ray, Router
 from orchestrator.config.tree import Map, Text, Tree, as_bool, as_json, bad_file, is_blank, is_null, locate, where_is
 from orchestrator.config.values import Section
+from orchestrator.engines.base import FlagValue
+from orchestrator.engines.flags import flag_key, long_name
 from orchestrator.errors import Refusal
 
 S = TypeVar("S", bound=Section)

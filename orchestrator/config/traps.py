@@ -5,10 +5,11 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from orchestrator.config.flags import find_flag, flag_value
-from orchestrator.config.recipe import Args, Recipe
+from orchestrator.config.recipe import Recipe
 from orchestrator.config.shape import SWITCH
 from orchestrator.config.tree import KeyPath, Problem
+from orchestrator.engines.base import Args
+from orchestrator.engines.flags import find_flag, flag_value
 
 
 class Family(NamedTuple):

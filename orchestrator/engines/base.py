@@ -4,7 +4,11 @@ import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-from orchestrator.config.recipe import Args, FlagValue
+from pydantic import JsonValue
+
+FlagValue = bool | str | list[JsonValue] | dict[str, JsonValue]
+Args = dict[str, FlagValue]
+"""Keys are flags without `--` and with dashes; a short flag keeps its one dash (`-tp`)."""
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,6 @@
 import json
 from collections.abc import Iterable, Mapping
 
-from orchestrator.config.recipe import Ray
 from orchestrator.engines.base import Seat
 from orchestrator.text import authority
 
@@ -11,9 +10,9 @@ TOKEN = "RAY_AUTH_TOKEN"
 JOIN_SECONDS = 300
 
 
-def start_command(ray: Ray, seat: Seat, gpus: int) -> list[str]:
+def start_command(seat: Seat, gpus: int, object_store: int) -> list[str]:
     words = ["ray", "start", "--node-ip-address", seat.address, "--num-gpus", str(gpus)]
-    words += ["--object-store-memory", str(ray.object_store), "--disable-usage-stats"]
+    words += ["--object-store-memory", str(object_store), "--disable-usage-stats"]
     # The agent's port is the only other fixed one, and would collide between two deployments.
     words += ["--dashboard-agent-listen-port", "0"]
     if seat.index:

@@ -4,10 +4,11 @@ import math
 from collections.abc import Mapping, Set
 from dataclasses import dataclass, field
 
-from orchestrator.config.flags import find_flag, flag_value, parallel_size
-from orchestrator.config.recipe import Args, Group
+from orchestrator.config.recipe import Group
 from orchestrator.config.spec import Spec
 from orchestrator.engines import ENGINES
+from orchestrator.engines.base import Args
+from orchestrator.engines.flags import find_flag, flag_value, parallel_size
 from orchestrator.errors import Refusal
 from orchestrator.nodes.facts import Facts
 from orchestrator.planning.plan import Role

@@ -217,7 +217,7 @@ class _Builder:
         files: dict[str, str] = {}
         awaited: list[tuple[str, int]] = []
         first: list[list[str]] = []
-        ray_start = ray.start_command(recipe.ray, seat, gpus_per_node(self.spec)) if recipe.ray else []
+        ray_start = ray.start_command(seat, gpus_per_node(self.spec), recipe.ray.object_store) if recipe.ray else []
         if seat.role == "router":
             command = sglang.router_command(seat, self.seats[1:])
             awaited = [(server.host, server.port) for server in self.seats[1:]]

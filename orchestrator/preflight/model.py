@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from orchestrator.config.flags import flag_value, is_count, tensor_parallel_size
-from orchestrator.config.recipe import Args
 from orchestrator.config.spec import Spec
+from orchestrator.engines.base import Args
+from orchestrator.engines.flags import flag_value, is_count, tensor_parallel_size
 from orchestrator.findings import Finding
 from orchestrator.nodes.facts import Facts
 from orchestrator.planning.plan import Rank

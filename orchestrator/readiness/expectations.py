@@ -2,9 +2,9 @@
 
 from typing import Any, Literal
 
-from orchestrator.config.flags import flag_value
 from orchestrator.config.ready import Capability, Ready, Task
 from orchestrator.config.recipe import Recipe
+from orchestrator.engines.flags import flag_value
 from orchestrator.readiness.reply import parse_json
 
 _SCHEMA_FLAGS = ("structured-outputs-config", "guided-decoding-backend", "grammar-backend")

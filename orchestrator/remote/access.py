@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
-from typing import TYPE_CHECKING, Any
+from typing import Any, ParamSpec, Protocol, TypeVar
 
-from orchestrator.config.inventory import Node
+from orchestrator.config.inventory import Inventory, Node
 from orchestrator.errors import OrchestrateError, Refusal
 from orchestrator.nodes.cluster import try_each
 from orchestrator.nodes.gather import gather
@@ -13,11 +13,22 @@ from orchestrator.nodes.ssh import SshShell
 from orchestrator.remote import routes
 from orchestrator.remote.here import shell_from_here
 
-if TYPE_CHECKING:
-    from orchestrator.remote.head import Head
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
 
 
-def arrange(head: "Head", described: Mapping[Node, str]) -> None:
+class Caller(Protocol):
+    """What is needed here of a connection to the head."""
+
+    inventory: Inventory
+    note: Callable[[str], None]
+
+    def call(
+        self, function: Callable[Parameters, Result], *args: Parameters.args, **kwargs: Parameters.kwargs
+    ) -> Result: ...
+
+
+def arrange(head: Caller, described: Mapping[Node, str]) -> None:
     inventory = head.inventory
     with ExitStack() as opened:
 
@@ -38,7 +49,7 @@ def arrange(head: "Head", described: Mapping[Node, str]) -> None:
                 _authorize(head, node, described[node], *seen)
 
 
-def _authorize(head: "Head", node: Node, description: str, shell: Shell, login: Mapping[str, Any]) -> None:
+def _authorize(head: Caller, node: Node, description: str, shell: Shell, login: Mapping[str, Any]) -> None:
     name = head.inventory.head.name
     key = head.call(routes.dedicated_key)
     try:

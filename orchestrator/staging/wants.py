@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import Any
 
-from orchestrator.config.flags import flag_value
 from orchestrator.config.recipe import Recipe
 from orchestrator.config.spec import Spec
+from orchestrator.engines.flags import flag_value
 from orchestrator.nodes.facts import Facts
 from orchestrator.nodes.scripts.weights import choose_gguf
 

@@ -3,8 +3,8 @@
 import pytest
 
 from orchestrator.authoring.load import load_spec
-from orchestrator.config.flags import parallel_size, tensor_parallel_size
 from orchestrator.config.load import load_inventory
+from orchestrator.engines.flags import parallel_size, tensor_parallel_size
 from tests.config.support import BASE, loaded, recipe, refusal, write
 
 GROUPS = "prefill: {gpus: [0]}\ndecode: {gpus: [1]}\n"

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from orchestrator.config.flags import long_name, owned_fix
+from orchestrator.engines.flags import long_name, owned_fix
 from tests.config.support import ROOT, plan
 from tests.lab.rig import engines
 

@@ -4,8 +4,8 @@ import re
 from dataclasses import dataclass, field
 
 from orchestrator.authoring.community.shell import Word
-from orchestrator.config.flags import flag_key, long_name, owned_fix, size_flags
-from orchestrator.config.recipe import FlagValue
+from orchestrator.engines.base import FlagValue
+from orchestrator.engines.flags import flag_key, long_name, owned_fix, size_flags
 
 _FLAG = re.compile(r"(--?[A-Za-z][\w-]*(?:\.[^\s=]+)?\+?)(?:=(.*))?", re.ASCII | re.DOTALL)
 _APPENDING = ("middleware",)

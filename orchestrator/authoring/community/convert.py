@@ -14,8 +14,8 @@ from orchestrator.authoring.community.model import extra_models_of, model_of
 from orchestrator.authoring.community.script import Call, find_call
 from orchestrator.authoring.community.shell import ShellError
 from orchestrator.authoring.community.source import Source
-from orchestrator.config.flags import find_flag, is_count, parallel_size, size_flags
 from orchestrator.config.tree import Map, Problem
+from orchestrator.engines.flags import find_flag, is_count, parallel_size, size_flags
 
 _DEFAULT_PORTS = {"vllm": 8000, "sglang": 30000, "llamacpp": 8080}
 _NO_LIMIT = 24 * 3600

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from orchestrator.config.recipe import FlagValue
+from orchestrator.engines.base import FlagValue
 
 Flags = Mapping[str, FlagValue]
 
