@@ -115,7 +115,8 @@ def attach(inventory: InventoryOption = None, as_json: Json = False) -> None:
 
             if number := head.call(rollout_under_way):
                 connection.finish(head, connection.follow(head, number), as_json)
-            report = head.call(history.report, None)
+            report, damaged = head.call(history.report, None)
+            connection.warn(damaged)
             note("No rollout is under way. This is how the last one ended.")
             connection.finish(head, report, as_json)
 

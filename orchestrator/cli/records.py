@@ -52,7 +52,8 @@ def report(
         if markdown + html + as_json > 1:
             raise Refusal("Choose one of --markdown, --html and --json.", code="usage")
         with connection.at_head(inventory) as head:
-            found = head.call(read_report, number)
+            found, damaged = head.call(read_report, number)
+        connection.warn(damaged)
         if as_json:
             print_json(found.model_dump(mode="json"))
         elif html:

@@ -1,5 +1,8 @@
 """Reading the records, on the head."""
 
+from collections.abc import Iterator
+from itertools import islice
+
 from orchestrator.errors import Refusal
 from orchestrator.findings import Finding
 from orchestrator.records.files import Damaged
@@ -9,40 +12,49 @@ from orchestrator.records.store import Record, newest_first
 from orchestrator.reports.diff import Diff, diff_rollouts
 
 
-def history(deployment: str | None, limit: int) -> tuple[list[Report], list[Finding]]:
-    """The newest reports without their bulk, and a warning for each record that cannot be read."""
-    reports: list[Report] = []
-    damaged, running = [], rollout_under_way()
+def _ended(damaged: list[Finding]) -> Iterator[Report]:
+    """Newest first. A record that cannot be read adds a warning to `damaged`."""
+    running = rollout_under_way()
     for record in newest_first():
-        if len(reports) == limit:
-            break
         try:
             found = record.report()
         except Damaged as error:
             damaged.append(Finding.from_error(error).model_copy(update={"severity": "warning"}))
             continue
-        unfinished = found.verdict == "interrupted" and running is not None and record.number >= running
-        if deployment in (None, found.deployment) and not unfinished:
-            readiness = found.readiness and found.readiness.model_copy(update={"probes": (), "findings": ()})
-            bulk = {"ranks": (), "phases": (), "nodes": (), "stopped": (), "findings": found.findings[:1]}
-            reports.append(found.model_copy(update={**bulk, "readiness": readiness}))
+        if not (found.verdict == "interrupted" and running is not None and record.number >= running):
+            yield found
+
+
+def _numbered(number: int) -> Report:
+    running, found = rollout_under_way(), Record(number).report()
+    if number == running and found.verdict == "interrupted":
+        raise Refusal(f"Rollout {number} is still under way.", "`orchestrate attach` follows it.", code="busy")
+    return found
+
+
+def history(deployment: str | None, limit: int) -> tuple[list[Report], list[Finding]]:
+    """The newest reports without their bulk, and a warning for each record that cannot be read."""
+    damaged: list[Finding] = []
+    reports = []
+    for found in islice((found for found in _ended(damaged) if deployment in (None, found.deployment)), limit):
+        readiness = found.readiness and found.readiness.model_copy(update={"probes": (), "findings": ()})
+        bulk = {"ranks": (), "phases": (), "nodes": (), "stopped": (), "findings": found.findings[:1]}
+        reports.append(found.model_copy(update={**bulk, "readiness": readiness}))
     return reports, damaged
 
 
-def report(number: int | None) -> Report:
-    """By default the newest that has ended. A restore is passed over, since the failure's report tells of both."""
-    running = rollout_under_way()
+def report(number: int | None) -> tuple[Report, list[Finding]]:
+    """By default the newest that has ended, with a warning for each newer record that cannot be read."""
     if number is not None:
-        found = Record(number).report()
-        if number == running and found.verdict == "interrupted":
-            raise Refusal(f"Rollout {number} is still under way.", "`orchestrate attach` follows it.", code="busy")
-        return found
-    for record in newest_first():
-        found = record.report()
-        if found.trigger != "restore" and not (record.number == running and found.verdict == "interrupted"):
-            return found
+        return _numbered(number), []
+    damaged: list[Finding] = []
+    # A restore is passed over, since the failure's report tells of both.
+    if found := next((found for found in _ended(damaged) if found.trigger != "restore"), None):
+        return found, damaged
+    if damaged:
+        raise Damaged(damaged[0].message, damaged[0].fix, code=damaged[0].code)
     raise Refusal("No rollout has ended yet.", "`orchestrate up RECIPE` makes one.", code="no_such_record")
 
 
 def diff(first: int, second: int) -> Diff:
-    return diff_rollouts(report(first), Record(first).spec(), report(second), Record(second).spec())
+    return diff_rollouts(_numbered(first), Record(first).spec(), _numbered(second), Record(second).spec())
