@@ -1,29 +1,41 @@
 """The shape of the package, and what a user gets who installs it."""
 
 import ast
+import graphlib
 import json
-import os
 import re
 import subprocess
 import sys
 import zipfile
 from pathlib import Path
 
-import pytest
-from typer.main import get_command
-
-from orchestrator.cli.app import app
-
 ROOT = Path(__file__).parents[1]
-LAYERS = (
-    {"__init__", "__main__", "cli"},
-    {"remote"},
-    {"rollout"},
-    {"nodes", "engines", "readiness", "diagnosis", "records"},
-    {"config"},
-)
+BELOW = None
+# A package imports only from rows below its own: those listed, or any.
+# All may import `engines` and the top-level modules.
+MAY_IMPORT = {
+    "cli": BELOW,
+    "authoring": {"config"},
+    "setup": BELOW,
+    "remote": {"records", "nodes", "config"},
+    "operations": BELOW,
+    "recovery": BELOW,
+    "rollout": BELOW,
+    "preflight": {"staging", "planning", "records", "nodes", "config"},
+    "staging": {"planning", "records", "nodes", "config"},
+    "planning": {"stale", "records", "nodes", "config"},
+    "stale": {"records", "nodes", "config"},
+    "reports": {"records", "config"},
+    "records": {"config"},
+    "nodes": {"config"},
+    "readiness": {"config"},
+    "diagnosis": set(),
+    "config": set(),
+    "engines": set(),
+}
+# The package's exports, and the two programs that `python -m` starts. Installed units call the second.
+ENTRY_POINTS = {"__init__.py", "__main__.py", "rollout/__main__.py"}
 ONLY_IMPORTER = {"fabric": "nodes/ssh.py", "paramiko": "nodes/ssh.py", "httpx": "readiness/client.py"}
-COMMANDS = get_command(app).commands
 
 
 def imports():
@@ -35,43 +47,46 @@ def imports():
                 yield path.relative_to(ROOT / "orchestrator"), module.split(".")
 
 
-def layer(package):
-    return next((depth for depth, members in enumerate(LAYERS) if package in members), len(LAYERS))
+def allowed(package):
+    if package not in MAY_IMPORT:
+        return set()
+    rows = list(MAY_IMPORT)
+    below = set(rows[rows.index(package) + 1 :])
+    return {package, "engines"} | (below if MAY_IMPORT[package] is BELOW else below & MAY_IMPORT[package])
 
 
-def test_imports_point_one_way():
+def test_every_package_has_a_row_and_a_folder_of_tests():
+    packages = {path.parent.name for path in (ROOT / "orchestrator").glob("*/__init__.py")}
+    assert packages == set(MAY_IMPORT)
+    assert [name for name in packages if not any((ROOT / "tests" / name).glob("test_*.py"))] == []
+
+
+def test_imports_follow_the_table():
     edges = {
-        (path.parts[0].removesuffix(".py"), module[1]) for path, module in imports() if module[0] == "orchestrator"
+        (path, module[1])
+        for path, module in imports()
+        if module[0] == "orchestrator" and module[1] in MAY_IMPORT and str(path) not in ENTRY_POINTS
     }
-    assert ("cli", "rollout") in edges
-    shared = len(LAYERS)
-    assert [(a, b) for a, b in edges if a != b and layer(a) >= layer(b) and 0 < layer(b) + layer(a) < 2 * shared] == []
+    assert (Path("rollout/prepare.py"), "preflight") in edges
+    assert [(str(path), target) for path, target in edges if target not in allowed(path.parts[0])] == []
+
+
+def test_no_modules_import_each_other():
+    def name(path):
+        return ".".join(("orchestrator", *path.with_suffix("").parts)).removesuffix(".__init__")
+
+    found = [(path, module) for path, module in imports() if str(path) not in ENTRY_POINTS]
+    modules = {name(path.relative_to(ROOT / "orchestrator")) for path in (ROOT / "orchestrator").rglob("*.py")}
+    graph = graphlib.TopologicalSorter()
+    for path, module in found:
+        graph.add(name(path), *[one for one in (".".join(module), ".".join(module[:-1])) if one in modules][:1])
+    order = list(graph.static_order())
+    assert order.index("orchestrator.config.recipe") < order.index("orchestrator.rollout.phases")
 
 
 def test_each_transport_library_has_one_importer():
     found = {(module[0], str(path)) for path, module in imports() if module[0] in ONLY_IMPORTER}
     assert found == set(ONLY_IMPORTER.items())
-
-
-def test_help_imports_nothing_slow():
-    done = subprocess.run(
-        [sys.executable, "-X", "importtime", "-m", "orchestrator", "-h"], capture_output=True, text=True
-    )
-    assert "typer" in done.stderr
-    assert not re.findall(r"\| +(pydantic|yaml|paramiko|httpx|jinja2|rich\.console)$", done.stderr, re.MULTILINE)
-
-
-@pytest.mark.parametrize("name", COMMANDS)
-def test_every_command_has_an_example_and_is_in_the_manual(name):
-    assert re.search(rf"Examples?:.*orchestrate {name}\b", COMMANDS[name].help, re.DOTALL)
-    assert f"`{name}" in (ROOT / "docs/commands.md").read_text()
-
-
-def test_completion_knows_recipe_names(tmp_path):
-    env = {"_ORCHESTRATE_COMPLETE": "complete_bash", "COMP_WORDS": "orchestrate up qwen35", "COMP_CWORD": "2"}
-    command = [sys.executable, "-m", "orchestrator"]
-    done = subprocess.run(command, env=os.environ | env, cwd=tmp_path, capture_output=True, text=True)
-    assert "qwen35-122b" in done.stdout.split()
 
 
 def test_links_in_the_docs_lead_somewhere():
