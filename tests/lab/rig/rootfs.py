@@ -78,18 +78,18 @@ def image_root():
     return _bootstrap("image", "essential", IMAGE_PACKAGES, "rm -rf /dev/* /var/cache/* /var/log/* /etc/resolv.conf")
 
 
-def _requirements():
-    wanted = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]["dependencies"]
-    return wanted, re.findall(r"^[\w.-]+==[^\\\n]+", (CHECKOUT / "requirements-dev.txt").read_text(), re.MULTILINE)
+def _requirements(checkout):
+    wanted = tomllib.loads((checkout / "pyproject.toml").read_text())["project"]["dependencies"]
+    return wanted, re.findall(r"^[\w.-]+==[^\\\n]+", (checkout / "requirements-dev.txt").read_text(), re.MULTILINE)
 
 
 def _system_pip(*words):
     call(engines.tools() / "bin/pip", "--python", engines.SYSTEM_PYTHON, *words)
 
 
-def wheels():
+def wheels(checkout=CHECKOUT):
     """Wheels of the product's run-time dependencies, at the locked versions, for the nodes' Python."""
-    wanted, pins = _requirements()
+    wanted, pins = _requirements(checkout)
 
     def build(folder):
         folder.mkdir()

@@ -1,0 +1,2 @@
+#!/bin/bash
+cp chat.jinja "$WORKSPACE_DIR"
