@@ -7,10 +7,11 @@ import json
 import shutil
 import sys
 import tempfile
+from importlib import import_module
 from pathlib import Path
 
 from tests.released import codes
-from tests.released.release import DATA, SAMPLES, STATE_ARCHIVE, unpack
+from tests.released.release import DATA, SAMPLES, unpack
 
 _WIDTH = 400
 REQUIRED_KEYS = {
@@ -51,11 +52,11 @@ def capture(release, scratch):
     sys.path.insert(0, str(release))
     import orchestrator
     from orchestrator.config.spec import Spec
-    from orchestrator.rollout.planner import fingerprint
     from tests.readiness.simulator import simulate
     from tests.released import surface
 
     assert Path(orchestrator.__file__).is_relative_to(release)
+    fingerprint = import_module("orchestrator.rollout.planner").fingerprint
     for kind in ("recipes", "inventories"):
         shutil.copytree(release / kind, SAMPLES / kind, dirs_exist_ok=True)
     user = surface.User(scratch)
@@ -69,16 +70,8 @@ def capture(release, scratch):
     pinned = [{"pins": pins, "fingerprint": fingerprint(Spec(**REQUIRED_KEYS, pins=pins))} for pins in PINS]
     save("fingerprints", {"pins": pinned, "records": {name: fingerprint(Spec(**one)) for name, one in stored.items()}})
     with simulate() as server:
-        save(
-            "outcomes",
-            {
-                line: surface.outcome(user, line, server.url)
-                for line in surface.COMMAND_LINES
-                if STATE_ARCHIVE.exists() or "here" not in line
-            },
-        )
-    if STATE_ARCHIVE.exists():
-        save("readings", surface.readings(user))
+        save("outcomes", {line: surface.outcome(user, line, server.url) for line in surface.COMMAND_LINES})
+    save("readings", surface.readings(user))
 
 
 if __name__ == "__main__":
