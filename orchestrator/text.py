@@ -11,6 +11,8 @@ _SHORTEST_LINE = 8
 
 # Control characters could move a terminal's cursor, and direction overrides could reorder what it shows.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+# systemd and syslog spell the escape character out.
+_COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|#033\[[0-9;]*m")
 
 
 def printable(text: str) -> str:
@@ -18,7 +20,7 @@ def printable(text: str) -> str:
 
 
 def without_colours(text: str) -> str:
-    return re.sub(r"\x1b\[[0-9;?]*[A-Za-z]", "", text)
+    return _COLOUR.sub("", text) if "\x1b" in text or "#033" in text else text
 
 
 def gib(size: float) -> str:

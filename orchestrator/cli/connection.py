@@ -107,7 +107,8 @@ def finish(head: Head, report: Report, as_json: bool) -> NoReturn:
 
 
 def _keep_copy(inventory: Inventory, report: Report) -> None:
-    from orchestrator.records.files import save, state_dir
+    from orchestrator.disk import state_dir
+    from orchestrator.records.files import save
 
     path = state_dir() / "reports" / inventory.head.name / f"{report.number:06}.json"
     with suppress(OSError, OrchestrateError):

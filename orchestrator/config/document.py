@@ -1,6 +1,6 @@
 """From a file's bytes to a tree. PyYAML only parses: its own types would turn `off` into False and 26.10 into 26.1."""
 
-import codecs
+import json
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -17,12 +17,6 @@ MAX_VALUES = 20_000
 MAX_EXPANDED = 4 * MIB
 
 _LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
-_BOMS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _CONTROL = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x84\x86-\x9f\ufffe\uffff\ud800-\udfff]")
 _NOT_TEXT = re.compile("[\x00\ud800-\udfff]")
 _ODD_SPACE = "[\u00a0\u2000-\u200b\u202f\u2060\u3000\ufeff]"
@@ -58,11 +52,8 @@ def parse_document(text: str, name: str, on_duplicate: OnDuplicate = refuse_dupl
 
 
 def _decode(data: bytes, name: str) -> str:
-    encoding = next((encoding for mark, encoding in _BOMS if data.startswith(mark)), "utf-8-sig")
-    if encoding == "utf-8-sig" and data[:4].count(0) == 2:
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
     try:
-        return data.decode(encoding)
+        return data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise bad_file(f"{name}:{line}", "This is not UTF-8 or UTF-16 text.", "Save the file as UTF-8.") from None

@@ -1,5 +1,6 @@
 """An inventory says where: the nodes, and what may be stopped on them."""
 
+import ipaddress
 from typing import Literal
 
 from orchestrator.config.values import Duration, EnvName, Name, Port, Section
@@ -66,6 +67,13 @@ class Inventory(Section):
     @property
     def head(self) -> Node:
         return self.nodes[0]
+
+    def server_host(self, name: str | None = None) -> str:
+        """Where a client finds the server: one that knows its node by `name`, or else one on that node."""
+        listen = ipaddress.ip_address(self.listen)
+        if not listen.is_unspecified:
+            return self.listen
+        return name or ("127.0.0.1" if listen.version == 4 else "::1")
 
     def destination(self, node: Node) -> Destination | None:
         """None for this machine."""

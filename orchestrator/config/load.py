@@ -47,7 +47,10 @@ def as_warning(problem: Problem, tree: Map) -> Finding:
 
 
 def read_inventory(path: Path) -> Inventory:
-    tree = read_document(path)
+    return inventory_from(read_document(path))
+
+
+def inventory_from(tree: Map) -> Inventory:
     if "engine" in tree or "model" in tree:
         raise bad_file(tree.where, "This is a recipe, not an inventory.", "Give -i a file that lists `nodes`.")
     inventory = build(Inventory, tree)

@@ -2,11 +2,11 @@
 
 import os
 import re
-import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
 from orchestrator.config.lookup import config_dir
+from orchestrator.disk import write_atomically
 from orchestrator.errors import Refusal
 
 
@@ -38,10 +38,5 @@ def _read_file(path: Path) -> str:
 
 def save_secret(name: str, value: str) -> Path:
     path = secret_path(name)
-    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    descriptor, temporary = tempfile.mkstemp(dir=path.parent, prefix=".")
-    with os.fdopen(descriptor, "w", encoding="utf-8") as file:
-        file.write(value + "\n")
-        file.flush()
-        os.fsync(descriptor)
-    return Path(temporary).replace(path)
+    write_atomically(path, f"{value}\n".encode())
+    return path

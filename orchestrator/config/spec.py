@@ -65,10 +65,8 @@ class Spec(Value):
 
     @property
     def endpoint(self) -> str:
-        host = self.inventory.listen
-        if host in ("0.0.0.0", "::"):
-            destination = self.inventory.destination(self.nodes[0])
-            host = destination.host if destination else "127.0.0.1"
+        destination = self.inventory.destination(self.nodes[0])
+        host = self.inventory.server_host(destination.host if destination else None)
         return f"http://{authority(host, self.recipe.port)}/v1"
 
     @property

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from orchestrator.diagnosis.phrases import Phrases, words
-from orchestrator.diagnosis.reader import without_colour
+from orchestrator.text import without_colours
 
 Stage = Literal[
     "starting",
@@ -92,7 +92,7 @@ _SEARCHED = 1000
 def milestone(line: str) -> Milestone | None:
     """Of a progress bar that redraws itself with carriage returns, the last drawing counts."""
     for drawing in reversed(line.rsplit("\r", 3)):
-        start = without_colour(drawing[:_SEARCHED])
+        start = without_colours(drawing[:_SEARCHED])
         if found := milestone_among(start, words(start)):
             return found
     return None

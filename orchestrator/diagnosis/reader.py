@@ -11,19 +11,16 @@ from contextlib import suppress
 from typing import IO
 
 from orchestrator.errors import Refusal
+from orchestrator.text import without_colours
 
 CHUNK = 1 << 20
 """Lines of up to this many characters come whole, and longer ones in overlapping pieces."""
 _OVERLAP = 4096
-# systemd and syslog spell the escape character out.
-_COLOUR = re.compile(r"\x1b\[[0-9;?]{0,30}[A-Za-z]|#033\[[0-9;]{0,30}m")
 # A host that froze leaves runs of NUL in its logs.
 _LINE = re.compile(r"[^\r\n\0]{5,}")
+# A log that was emptied while its writer ran starts with such a run.
+_HOLE = re.compile(rb"\A\0{2,}")
 _OTHER_ARCHIVES = (b"PK\x03\x04", b"\xfd7zXZ\x00", b"\x28\xb5\x2f\xfd", b"BZh91AY")
-
-
-def without_colour(text: str) -> str:
-    return _COLOUR.sub("", text) if "\x1b" in text or "#033" in text else text
 
 
 def read_lines(stream: IO[bytes], name: str) -> Iterator[str]:
@@ -40,9 +37,9 @@ def read_lines(stream: IO[bytes], name: str) -> Iterator[str]:
 
 
 def _lines(text: str) -> Iterator[str]:
-    for line in _LINE.findall(without_colour(text)):
+    for line in _LINE.findall(without_colours(text)):
         if line[0] == "{" and (message := _json_message(line)) is not None:
-            yield from _LINE.findall(without_colour(message))
+            yield from _LINE.findall(without_colours(message))
         else:
             yield line
 
@@ -87,17 +84,7 @@ class _Rewound(io.BytesIO):
 
 def _decoded(chunks: Iterator[bytes]) -> Iterator[str]:
     first = next(chunks, b"")
-    decoder = codecs.getincrementaldecoder(_encoding(first[:400]))(errors="replace")
+    decoder = codecs.getincrementaldecoder(json.detect_encoding(_HOLE.sub(b"", first)))(errors="replace")
     yield decoder.decode(first)
     yield from (decoder.decode(chunk) for chunk in chunks)
     yield decoder.decode(b"", final=True)
-
-
-def _encoding(start: bytes) -> str:
-    """PowerShell's `>` writes UTF-16, where every other byte of English is zero."""
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    even, odd = start[0::2].count(0), start[1::2].count(0)
-    if abs(even - odd) > len(start) / 4:
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return "utf-8-sig"

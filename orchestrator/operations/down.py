@@ -1,11 +1,11 @@
 """Stops deployments, and records that they are to stay stopped."""
 
 from orchestrator.config.inventory import Inventory
+from orchestrator.disk import state_dir
 from orchestrator.errors import OrchestrateError, Refusal
 from orchestrator.findings import Finding
 from orchestrator.nodes.cluster import Cluster, try_each
 from orchestrator.nodes.facts import Facts
-from orchestrator.records.files import state_dir
 from orchestrator.records.lock import take_lock
 from orchestrator.records.state import load_state, save_state
 from orchestrator.records.store import Record

@@ -5,13 +5,13 @@ from collections import deque
 from contextlib import suppress
 
 from orchestrator.config.inventory import Inventory
+from orchestrator.disk import state_dir
 from orchestrator.errors import OrchestrateError, Refusal
 from orchestrator.nodes import runtimes
 from orchestrator.nodes.cluster import Cluster, each
 from orchestrator.nodes.facts import Instance
 from orchestrator.nodes.logs import read_log, read_log_within
 from orchestrator.records.events import Emit, Event
-from orchestrator.records.files import state_dir
 from orchestrator.records.store import Record, newest_first
 from orchestrator.recovery.observe import instances_in, look_at
 from orchestrator.rollout.evict import redactor_for

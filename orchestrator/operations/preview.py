@@ -7,6 +7,7 @@ from orchestrator import preflight, staging
 from orchestrator.config.inventory import Inventory
 from orchestrator.config.recipe import Container, Recipe
 from orchestrator.config.spec import Spec
+from orchestrator.disk import state_dir
 from orchestrator.findings import Finding
 from orchestrator.nodes.cluster import Cluster
 from orchestrator.operations.submit import completed_secrets
@@ -15,7 +16,6 @@ from orchestrator.planning.context import Context
 from orchestrator.planning.plan import Plan
 from orchestrator.planning.ranks import offline_facts
 from orchestrator.records.events import Emit
-from orchestrator.records.files import state_dir
 from orchestrator.records.state import load_state
 from orchestrator.records.store import Record, Request, newest_first
 from orchestrator.rollout.prepare import is_running, known_pins, look_around, prepare, with_pins

@@ -4,11 +4,11 @@ from contextlib import suppress
 from typing import Literal
 
 from orchestrator.config.inventory import Inventory
+from orchestrator.disk import state_dir
 from orchestrator.errors import Refusal
 from orchestrator.model import Value
 from orchestrator.nodes.cluster import Cluster
 from orchestrator.nodes.facts import Facts
-from orchestrator.records.files import state_dir
 from orchestrator.records.lock import Holder, current_holder
 from orchestrator.records.report import Verdict
 from orchestrator.records.state import Deployment, load_state

@@ -2,10 +2,10 @@
 
 import hashlib
 import json
-import os
-import threading
 from contextlib import suppress
 from pathlib import Path
+
+from orchestrator.disk import write_atomically
 
 FORMAT = 1
 
@@ -25,8 +25,5 @@ def load(path: Path) -> dict[str, str] | None:
 
 
 def save(path: Path, answers: dict[str, str]) -> None:
-    temporary = path.with_suffix(f".{os.getpid()}-{threading.get_ident()}")
     with suppress(OSError):
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        temporary.write_text(json.dumps({"format": FORMAT, "answers": answers}), encoding="utf-8")
-        temporary.replace(path)
+        write_atomically(path, json.dumps({"format": FORMAT, "answers": answers}).encode())

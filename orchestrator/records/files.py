@@ -9,6 +9,7 @@ from typing import TypeVar
 
 from pydantic import ValidationError
 
+from orchestrator.disk import state_dir, write_atomically
 from orchestrator.errors import OrchestrateError, Refusal
 from orchestrator.model import Value
 from orchestrator.text import MIB
@@ -20,11 +21,6 @@ _RESERVE_BYTES = MIB
 
 class Damaged(Refusal):
     """A stored file is there but cannot be read."""
-
-
-def state_dir() -> Path:
-    # Not XDG_STATE_HOME: a login shell, an SSH command and a systemd unit must all arrive at the same folder.
-    return Path(os.environ.get("ORCHESTRATE_STATE") or Path.home() / ".local/state/orchestrate").absolute()
 
 
 def disk_full() -> OrchestrateError:
@@ -45,34 +41,23 @@ def _reserves() -> tuple[Path, Path]:
     return state_dir() / "reserve", state_dir() / "records/.reserve"
 
 
-def write_atomically(path: Path, text: str) -> None:
-    temporary = path.with_name(f".{path.name}.{os.getpid()}")
+def save_text(path: Path, text: str) -> None:
+    """On a full disk, it spends the reserve."""
     for last_try in (False, True):
         try:
-            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            with os.fdopen(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
-                file.write(text.encode(errors="replace"))
-                file.flush()
-                os.fsync(file.fileno())
-            break
+            write_atomically(path, text.encode(errors="replace"))
+            return
         except OSError as error:
-            temporary.unlink(missing_ok=True)
             if error.errno not in (errno.ENOSPC, errno.EDQUOT):
                 raise
             if last_try:
                 raise disk_full() from None
             for reserve in _reserves():
                 reserve.unlink(missing_ok=True)
-    temporary.replace(path)
-    folder = os.open(path.parent, os.O_RDONLY)
-    try:
-        os.fsync(folder)
-    finally:
-        os.close(folder)
 
 
 def save(path: Path, value: Value) -> None:
-    write_atomically(path, json.dumps(value.model_dump(mode="json"), indent=1) + "\n")
+    save_text(path, json.dumps(value.model_dump(mode="json"), indent=1) + "\n")
 
 
 def load(path: Path, model: type[Stored]) -> Stored | None:

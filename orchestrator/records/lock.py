@@ -9,9 +9,9 @@ from typing import Literal, Self
 
 from tenacity import Retrying, retry_if_result, stop_after_delay, wait_fixed
 
+from orchestrator.disk import state_dir
 from orchestrator.errors import Refusal
 from orchestrator.model import Value
-from orchestrator.records.files import state_dir
 from orchestrator.text import duration
 
 CANCEL = signal.SIGUSR1

@@ -4,8 +4,9 @@ from collections.abc import Iterable
 from typing import Literal, Self
 
 from orchestrator.config.spec import Pins
+from orchestrator.disk import state_dir
 from orchestrator.model import Value
-from orchestrator.records.files import load, save, state_dir
+from orchestrator.records.files import load, save
 from orchestrator.records.report import Verdict
 
 

@@ -9,9 +9,10 @@ from typing import Literal
 
 from orchestrator import __version__
 from orchestrator.config.spec import Spec
+from orchestrator.disk import state_dir
 from orchestrator.errors import Refusal
 from orchestrator.model import Value
-from orchestrator.records.files import Damaged, Stored, disk_full, keep_reserve, load, save, state_dir
+from orchestrator.records.files import Damaged, Stored, disk_full, keep_reserve, load, save
 from orchestrator.records.report import Report, Trigger, Verdict
 from orchestrator.text import MIB
 

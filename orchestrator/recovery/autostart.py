@@ -8,13 +8,13 @@ from contextlib import suppress
 from fnmatch import fnmatchcase
 
 from orchestrator.config.inventory import Inventory
+from orchestrator.disk import state_dir
 from orchestrator.errors import Refusal
 from orchestrator.model import Value
 from orchestrator.nodes import sudo
 from orchestrator.nodes.cluster import Cluster, each
 from orchestrator.nodes.facts import Facts
 from orchestrator.nodes.gather import gather
-from orchestrator.records.files import state_dir
 from orchestrator.records.lock import take_lock
 from orchestrator.records.state import load_state, save_state
 from orchestrator.records.store import newest_first

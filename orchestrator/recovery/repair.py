@@ -7,12 +7,12 @@ from datetime import UTC, datetime
 from orchestrator import readiness
 from orchestrator.config.spec import Spec
 from orchestrator.diagnosis import diagnose
+from orchestrator.disk import state_dir
 from orchestrator.errors import OrchestrateError
 from orchestrator.findings import Finding, errors_in
 from orchestrator.nodes.cluster import Cluster
 from orchestrator.planning.layout import served_name
 from orchestrator.planning.ranks import LOOPBACK
-from orchestrator.records.files import state_dir
 from orchestrator.records.lock import Holder, Lock, current_holder
 from orchestrator.records.report import Report, Trigger
 from orchestrator.records.state import Deployment, change_deployment, load_state

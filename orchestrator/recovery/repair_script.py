@@ -4,7 +4,8 @@ import shlex
 import sys
 from pathlib import Path
 
-from orchestrator.records.files import state_dir, write_atomically
+from orchestrator.disk import state_dir
+from orchestrator.records.files import save_text
 
 
 def write_repair_script() -> Path:
@@ -17,5 +18,5 @@ python={shlex.quote(sys.executable)}
 exec "$python" -P -m orchestrator.rollout repair
 """
     if not path.exists() or path.read_text(errors="replace") != text:
-        write_atomically(path, text)
+        save_text(path, text)
     return path

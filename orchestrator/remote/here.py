@@ -65,18 +65,12 @@ def _own_host_keys() -> set[tuple[str, ...]]:
 def endpoint_from_here(inventory: Inventory, node: Node | str, port: int) -> tuple[str, bool]:
     """The server's URL, without a path, as this machine would use it, and whether a TCP connection succeeds."""
     node = next(one for one in inventory.nodes if node in (one, one.name))
-    destination, listen = inventory.destination(node), ipaddress.ip_address(inventory.listen)
-    settings = resolve(destination) if destination else None
-    host = inventory.listen
-    if settings is None or is_this_machine(settings):
-        if listen.is_unspecified:
-            host = "127.0.0.1" if listen.version == 4 else "::1"
-    else:
-        if listen.is_unspecified:
-            host = settings.hostname
-        # Whatever answers at an address of this machine is not that node.
-        if _own_address(host):
-            return _url(node.name if listen.is_unspecified else host, port), False
+    settings = resolve(destination) if (destination := inventory.destination(node)) else None
+    elsewhere = settings.hostname if settings and not is_this_machine(settings) else None
+    host = inventory.server_host(elsewhere)
+    # Whatever answers at an address of this machine is not that node.
+    if elsewhere and _own_address(host):
+        return _url(inventory.server_host(node.name), port), False
     with suppress(OSError), socket.create_connection((host, port), _CONNECT_SECONDS):
         return _url(host, port), True
     return _url(host, port), False

@@ -10,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from orchestrator.config.inventory import Destination, Inventory, Node
+from orchestrator.disk import state_dir, write_atomically
 from orchestrator.errors import OrchestrateError
 from orchestrator.model import Value
 from orchestrator.nodes.cluster import each, route_file
@@ -17,7 +18,6 @@ from orchestrator.nodes.facts import Facts, Interface
 from orchestrator.nodes.gather import gather
 from orchestrator.nodes.local import LocalShell
 from orchestrator.nodes.openssh import resolve
-from orchestrator.records.files import state_dir
 
 CONNECT_SECONDS = 3
 KEY_FILE = "ssh/id_ed25519"
@@ -160,6 +160,4 @@ def _make_folder(folder: Path) -> None:
 
 def _write(path: Path, text: str) -> None:
     _make_folder(path.parent)
-    with tempfile.NamedTemporaryFile("w", encoding="utf-8", dir=path.parent, prefix=".", delete=False) as file:
-        file.write(text)
-    Path(file.name).replace(path)
+    write_atomically(path, text.encode())

@@ -12,8 +12,8 @@ import threading
 import time
 from collections.abc import Iterable
 from contextlib import suppress
-from pathlib import Path
 
+from orchestrator.disk import state_dir
 from orchestrator.startup import hurry
 
 GREETING = b"orchestrate-ready:"
@@ -23,10 +23,8 @@ _GRACE_SECONDS = 2
 
 def arranged_workers() -> dict[str, str]:
     """By name, how the inventory described each worker when the head was last found able to log in to it."""
-    # Importing `records.files.state_dir` would bring in pydantic, and hold up the greeting.
-    state = Path(os.environ.get("ORCHESTRATE_STATE") or Path.home() / ".local/state/orchestrate")
     with suppress(OSError, ValueError):
-        return {file.stem: file.read_text() for file in state.glob("ssh/*.arranged")}
+        return {file.stem: file.read_text() for file in state_dir().glob("ssh/*.arranged")}
     return {}
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from orchestrator import preflight, staging
 from orchestrator.config.secrets import secret_path
 from orchestrator.config.spec import Pins, Spec
+from orchestrator.disk import state_dir
 from orchestrator.errors import OrchestrateError, Refusal
 from orchestrator.findings import Finding, errors_in
 from orchestrator.nodes.cluster import Cluster, try_each
@@ -17,7 +18,6 @@ from orchestrator.planning.assess import Assessment, assess
 from orchestrator.planning.context import Context
 from orchestrator.planning.ranks import fingerprint
 from orchestrator.records.events import Emit
-from orchestrator.records.files import state_dir
 from orchestrator.records.state import Deployment, State
 from orchestrator.records.store import Record, Request
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from orchestrator.findings import SEVERITIES, Finding, errors_in
 from orchestrator.nodes.facts import Facts
-from orchestrator.records.files import write_atomically
+from orchestrator.records.files import save_text
 from orchestrator.records.report import NodeReport, RankReport, Report, Stopped, Verdict
 from orchestrator.records.store import Record
 from orchestrator.reports.markdown import render_markdown
@@ -66,4 +66,4 @@ def _summary(verdict: Verdict, findings: Sequence[Finding], evicted: bool) -> st
 
 def save_report(record: Record, report: Report) -> None:
     record.save("report", report)
-    write_atomically(record.folder / "report.md", render_markdown(report))
+    save_text(record.folder / "report.md", render_markdown(report))

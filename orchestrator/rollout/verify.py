@@ -38,9 +38,7 @@ class Outcome:
 @contextmanager
 def server_url(spec: Spec, cluster: Cluster) -> Iterator[str]:
     """The server's URL from the head, through SSH if another node serves."""
-    listen = spec.inventory.listen
-    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(listen, listen)
-    with cluster[spec.nodes[0].name].reach(host, spec.recipe.port) as address:
+    with cluster[spec.nodes[0].name].reach(spec.inventory.server_host(), spec.recipe.port) as address:
         yield f"http://{authority(*address)}"
 
 

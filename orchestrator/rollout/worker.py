@@ -9,10 +9,10 @@ from datetime import UTC, datetime
 
 from orchestrator.config.inventory import Inventory
 from orchestrator.config.spec import Spec
+from orchestrator.disk import state_dir
 from orchestrator.errors import OrchestrateError
 from orchestrator.nodes.cluster import Cluster
 from orchestrator.records.events import Emit
-from orchestrator.records.files import state_dir
 from orchestrator.records.lock import CANCEL, Holder, Lock
 from orchestrator.records.report import Report, Restore, Trigger
 from orchestrator.records.state import load_state

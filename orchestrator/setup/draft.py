@@ -1,15 +1,15 @@
 """The commented inventory that `init` writes."""
 
 import json
-import os
 import re
-import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from orchestrator.config.document import parse_document
 from orchestrator.config.inventory import Inventory, Keep
-from orchestrator.config.load import read_inventory
+from orchestrator.config.load import inventory_from
+from orchestrator.disk import write_atomically
 from orchestrator.setup.hosts import Host
 from orchestrator.setup.services import Service, listing
 from orchestrator.setup.wiring import NETPLAN_FILE, Wiring
@@ -87,12 +87,6 @@ def _comment(text: str) -> str:
 
 def save(path: Path, text: str) -> Inventory:
     """The file appears whole, and only if it loads."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".") as scratch:
-        with (draft := Path(scratch, path.name)).open("w", encoding="utf-8") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
-        inventory = read_inventory(draft)
-        draft.replace(path)
+    inventory = inventory_from(parse_document(text, str(path)))
+    write_atomically(path, text.encode(), private=False)
     return inventory

@@ -68,6 +68,7 @@ SAVED_AS = {
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "utf-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
     "utf-16 unmarked": lambda text: text.encode("utf-16-be"),
+    "emptied while open": lambda text: bytes(4097) + text.encode(),
     "gzip": lambda text: gzip.compress(text.encode()),
 }
 
