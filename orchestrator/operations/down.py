@@ -7,16 +7,17 @@ from orchestrator.findings import Finding
 from orchestrator.nodes.cluster import Cluster, try_each
 from orchestrator.nodes.facts import Facts
 from orchestrator.records.lock import take_lock
-from orchestrator.records.state import load_state, save_state
+from orchestrator.records.state import load_state, update_state
 from orchestrator.records.store import Record
 from orchestrator.recovery.observe import instances_in, look_at
+from orchestrator.rollout import intent
 from orchestrator.rollout.evict import save_logs
 from orchestrator.rollout.teardown import remove_ranks
 
 
 def down(inventory: Inventory, name: str | None, everything: bool, user: str) -> tuple[list[str], list[Finding]]:
     """Gives the deployments that were stopped, and an error for each node where one may be left."""
-    with take_lock(user, "stopping a deployment"), Cluster(inventory, state_dir()) as cluster:
+    with take_lock(user, "stopping a deployment") as lock, Cluster(inventory, state_dir()) as cluster:
         state, seen = load_state(), look_at(cluster, (node.name for node in inventory.nodes))
         present = list(dict.fromkeys([*state.wanted, *(instance.deployment for instance in instances_in(seen))]))
         if name and name not in present and name not in state.deployments:
@@ -28,7 +29,7 @@ def down(inventory: Inventory, name: str | None, everything: bool, user: str) ->
             )
         names = [found for found in present if name in (None, found)]
         # The intent goes first: whatever happens next, no repair may bring these back.
-        save_state(state.stopped(names))
+        update_state(lock, intent.taken_down, names)
         ranks = [instance for instance in instances_in(seen) if instance.deployment in names]
         for stopped in names:
             folder = Record(state.of(stopped).current or 0).logs / "stopped"

@@ -4,7 +4,6 @@ import os
 import signal
 import subprocess
 import sys
-import time
 from collections.abc import Mapping
 from contextlib import suppress
 
@@ -119,7 +118,7 @@ def _detach(lock: Lock, request: Request, spec: Spec, secrets: Mapping[str, str]
             )
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-    lock.sign(Holder(pid=runner.pid, user=request.user, doing=doing, number=record.number, since=time.time()))
+    lock.sign(Holder(pid=runner.pid, user=request.user, doing=doing, number=record.number))
     return record.number
 
 

@@ -7,6 +7,7 @@ import time
 from contextlib import suppress
 from typing import Literal, Self
 
+from pydantic import Field
 from tenacity import Retrying, retry_if_result, stop_after_delay, wait_fixed
 
 from orchestrator.disk import state_dir
@@ -23,14 +24,14 @@ _GIVE_WAY_SECONDS = 30
 
 class Holder(Value):
     format: Literal[1] = 1
-    pid: int
+    pid: int = Field(default_factory=os.getpid)
     user: str
     doing: str
     number: int | None = None
     """The rollout to attach to."""
     automatic: bool = False
     """A person's command may pre-empt it."""
-    since: float
+    since: float = Field(default_factory=time.time)
 
 
 class Lock:
@@ -102,7 +103,7 @@ def take_lock(user: str, doing: str, *, pre_empt: bool = True) -> Lock:
         lock = Lock.try_take(_GIVE_WAY_SECONDS if holder else 1)
     if not lock:
         raise _busy(current_holder())
-    lock.sign(Holder(pid=os.getpid(), user=user, doing=doing, since=time.time()))
+    lock.sign(Holder(user=user, doing=doing))
     return lock
 
 

@@ -1,13 +1,16 @@
 """The one small file of intent: what should run, and what passed last. Only the lock's holder writes it."""
 
-from collections.abc import Iterable
-from typing import Literal, Self
+from collections.abc import Callable, Iterable
+from typing import Concatenate, Literal, ParamSpec, Self
 
 from orchestrator.config.spec import Pins
 from orchestrator.disk import state_dir
 from orchestrator.model import Value
 from orchestrator.records.files import load, save
+from orchestrator.records.lock import Lock
 from orchestrator.records.report import Verdict
+
+Details = ParamSpec("Details")
 
 
 class Refreshed(Value):
@@ -93,9 +96,8 @@ def load_state() -> State:
     return load(state_dir() / "state.json", State) or State()
 
 
-def save_state(state: State) -> None:
-    save(state_dir() / "state.json", state)
-
-
-def change_deployment(name: str, **changes: object) -> None:
-    save_state(load_state().changed(name, **changes))
+def update_state(
+    lock: Lock, change: Callable[Concatenate[State, Details], State], *args: Details.args, **kwargs: Details.kwargs
+) -> None:
+    """The only way that the state is written. It takes the lock to prove that the caller holds it."""
+    save(state_dir() / "state.json", change(load_state(), *args, **kwargs))

@@ -16,9 +16,10 @@ from orchestrator.nodes.cluster import Cluster, each
 from orchestrator.nodes.facts import Facts
 from orchestrator.nodes.gather import gather
 from orchestrator.records.lock import take_lock
-from orchestrator.records.state import load_state, save_state
+from orchestrator.records.state import update_state
 from orchestrator.records.store import newest_first
 from orchestrator.recovery.repair_script import write_repair_script
+from orchestrator.rollout import intent
 from orchestrator.stale.workloads import model_servers
 
 SERVICE = "/etc/systemd/system/orchestrate-repair.service"
@@ -141,5 +142,5 @@ def changes_to_turn_off(inventory: Inventory) -> list[RootChange]:
 
 
 def record_autostart(every: float | None, user: str) -> None:
-    with take_lock(user, "changing autostart"):
-        save_state(load_state().model_copy(update={"repair_every": every}))
+    with take_lock(user, "changing autostart") as lock:
+        update_state(lock, intent.autostart_set, every)

@@ -1,6 +1,5 @@
 """One unattended look at everything that should run. A systemd timer starts it, so nothing stays resident between."""
 
-import os
 import time
 from datetime import UTC, datetime
 
@@ -15,16 +14,17 @@ from orchestrator.planning.layout import served_name
 from orchestrator.planning.ranks import LOOPBACK
 from orchestrator.records.lock import Holder, Lock, current_holder
 from orchestrator.records.report import Report, Trigger
-from orchestrator.records.state import Deployment, change_deployment, load_state
+from orchestrator.records.state import Deployment, load_state, update_state
 from orchestrator.records.store import Record, Request, create_record, prune
 from orchestrator.recovery import triage
 from orchestrator.recovery.observe import Seen, instances_in, look_at, rank_statuses
+from orchestrator.rollout import intent
 from orchestrator.rollout.aftercare import notify
-from orchestrator.rollout.phases import Control
+from orchestrator.rollout.control import Control, listen_for_signals
 from orchestrator.rollout.reporting import save_report
 from orchestrator.rollout.teardown import tear_down
 from orchestrator.rollout.verify import server_url
-from orchestrator.rollout.worker import carry_out, listen_for_signals, replay
+from orchestrator.rollout.worker import carry_out, replay
 from orchestrator.text import authority, printable
 
 _PULSE_SECONDS = 30
@@ -57,7 +57,7 @@ def look_after(name: str, control: Control) -> None:
                 return
             listen_for_signals(control)
             _sign(lock, name, None)
-            change_deployment(name, **decision.changes)
+            update_state(lock, intent.looked_at, name, decision.changes)
             if decision.action == "park":
                 notify(spec.inventory, secrets, "parked", name, f"{name}: {decision.reason}", record.number)
             elif decision.action == "adopt":
@@ -69,7 +69,7 @@ def look_after(name: str, control: Control) -> None:
                     replays=record.number,
                     adopt_only=True,
                 )
-                _run(create_record(request, spec, secrets), lock, control, cluster)
+                _run(create_record(request, spec, secrets), lock, control)
             elif decision.action:
                 _relaunch(name, deployment, spec, decision, lock, control, cluster)
             if decision.action:
@@ -88,13 +88,12 @@ def _activity_behind_router(spec: Spec, cluster: Cluster, seen: Seen, key: str |
 
 
 def _sign(lock: Lock, name: str, number: int | None) -> None:
-    doing = f"repairing {name}"
-    lock.sign(Holder(pid=os.getpid(), user="autostart", doing=doing, number=number, automatic=True, since=time.time()))
+    lock.sign(Holder(user="autostart", doing=f"repairing {name}", number=number, automatic=True))
 
 
-def _run(record: Record, lock: Lock, control: Control, cluster: Cluster) -> Report:
+def _run(record: Record, lock: Lock, control: Control) -> Report:
     _sign(lock, record.spec().name, record.number)
-    report = carry_out(record, cluster, lock, control)
+    report = carry_out(record, lock, control)
     prune(load_state().needed_records)
     return report
 
@@ -109,9 +108,7 @@ def _relaunch(
         record = replay(source, trigger, name, spec.inventory, decision.reason, restart=decision.hung)
         if record.spec().name != name:
             tear_down(cluster, before.ranks.values(), name)
-        same_nodes = record.spec().inventory.nodes == spec.inventory.nodes
-        with Cluster(record.spec().inventory, state_dir()) as its_own:
-            report = _run(record, lock, control, cluster if same_nodes else its_own)
+        report = _run(record, lock, control)
         if report.verdict == "refused":
             # It is no attempt, and is tried again at every look, so one record of each reason is enough.
             code = f"{report.findings[0].code}: "
@@ -119,7 +116,7 @@ def _relaunch(
                 record.remove()
             elif not report.findings[0].code.startswith(("link", "node_unreachable", "docker")):
                 notify(spec.inventory, record.secrets(), "failed", name, f"{name}: {report.summary}", record.number)
-            change_deployment(name, waiting=code + report.findings[0].message)
+            update_state(lock, intent.looked_at, name, {"waiting": code + report.findings[0].message})
         elif decision.action == "repair":
             _add_cause(record, report, name)
 

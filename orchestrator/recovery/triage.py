@@ -8,6 +8,7 @@ from orchestrator.nodes.facts import Facts
 from orchestrator.readiness import Pulse
 from orchestrator.records.state import Deployment, Stall
 from orchestrator.recovery.observe import RankStatus, Seen, instances_in
+from orchestrator.rollout.watch import how_it_ended
 from orchestrator.text import duration
 
 MOST_ATTEMPTS = 3
@@ -49,8 +50,7 @@ def decide(deployment: Deployment, look: Look, hang_after: float, every: float) 
         attempts = 0 if deployment.verdict == "ready" else deployment.attempts
         return _relaunch(deployment, attempts, "boot", f"{' and '.join(rebooted)} rebooted", look.now, 0)
     if dead:
-        first = dead[0]
-        reason = f"{first.name} " + ("is gone" if first.exit_code is None else f"exited with status {first.exit_code}")
+        reason = f"{dead[0].name} {how_it_ended(dead[0].exit_code)}"
         return _relaunch(deployment, deployment.attempts, "repair", reason, look.now, every)
     if look.pulse is None:
         launched_by = {rank.rollout for rank in instances_in(look.seen) if rank.deployment == look.name}

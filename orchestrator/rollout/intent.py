@@ -1,24 +1,20 @@
-"""How a rollout changes the stored intent. No I/O."""
+"""Every change that is made to the stored intent, by name. `update_state` applies one. No I/O."""
 
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
-from orchestrator.nodes.facts import Facts, Instance
-from orchestrator.planning.plan import Plan
+from orchestrator.nodes.facts import Facts
+from orchestrator.planning.assess import Assessment
 from orchestrator.records.report import Verdict
-from orchestrator.records.state import State
+from orchestrator.records.state import Refreshed, State
 from orchestrator.records.store import Request
 
 
 def begun(
-    state: State,
-    request: Request,
-    number: int,
-    plan: Plan,
-    superseded: Sequence[Instance],
-    facts: Mapping[str, Facts],
-    now: float,
+    state: State, request: Request, number: int, assessment: Assessment, facts: Mapping[str, Facts], now: float
 ) -> State:
     """Written before anything stops, so that whoever comes after a killed runner knows what to bring back."""
+    plan, superseded = assessment.plan, assessment.superseded
     name, before = plan.deployment, state.of(plan.deployment)
     claims = {f"{rank.node} gpu {gpu}" for rank in plan.ranks for gpu in rank.gpus}
     claims |= {f"{rank.node} port {port}" for rank in plan.ranks for port in rank.ports}
@@ -71,6 +67,45 @@ def _handed_back(state: State, failed: Sequence[str], first: str) -> State:
     return state
 
 
-def concluded(state: State, name: str, number: int, verdict: Verdict, now: float) -> State:
+def probed(state: State, name: str, verdict: Verdict) -> State:
+    """The ranks were only looked at, so an earlier rollout still describes them."""
+    return state.changed(name, verdict=verdict)
+
+
+class Ending(NamedTuple):
+    number: int
+    verdict: Verdict
+    was_wanted: bool
+    """Before this rollout."""
+    load_seconds: float | None
+    now: float
+
+
+def concluded(state: State, name: str, request: Request, ending: Ending) -> State:
+    number, verdict, was_wanted, load_seconds, now = ending
     state = state.changed(name, current=number, verdict=verdict, last_attempt=now)
-    return state.changed(name, last_good=number, displaced=()) if verdict == "ready" else state
+    if load_seconds is not None:
+        state = state.changed(name, load_seconds=load_seconds)
+    if verdict == "ready":
+        return state.changed(name, last_good=number, displaced=())
+    if verdict == "failed" and not request.restore_on_failure:
+        return state.changed(name, kept_for_debugging=True)
+    nothing_to_return_to = request.trigger in ("up", "rollback") and not was_wanted and not state.of(name).displaced
+    return state.stopped([name]) if verdict == "cancelled" or (verdict == "failed" and nothing_to_return_to) else state
+
+
+def taken_down(state: State, names: Sequence[str]) -> State:
+    return state.stopped(names)
+
+
+def looked_at(state: State, name: str, changes: Mapping[str, object]) -> State:
+    """What an unattended look has counted, or is waiting for."""
+    return state.changed(name, **changes)
+
+
+def refreshed(state: State, name: str, fresh: Refreshed) -> State:
+    return state.changed(name, refreshed=fresh)
+
+
+def autostart_set(state: State, every: float | None) -> State:
+    return state.model_copy(update={"repair_every": every})

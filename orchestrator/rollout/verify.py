@@ -15,10 +15,9 @@ from orchestrator.nodes.parsers import number
 from orchestrator.planning.context import Context
 from orchestrator.planning.layout import served_name
 from orchestrator.planning.plan import Rank
-from orchestrator.records.journal import Journal
 from orchestrator.records.report import Verdict
 from orchestrator.results import Readiness
-from orchestrator.rollout.watch import Watch
+from orchestrator.rollout.watch import Watch, how_it_ended
 from orchestrator.text import Redactor, authority, duration
 from orchestrator.waiting import poll
 
@@ -42,25 +41,33 @@ def server_url(spec: Spec, cluster: Cluster) -> Iterator[str]:
         yield f"http://{authority(*address)}"
 
 
-def verify(context: Context, ranks: Sequence[Rank], watch: Watch, journal: Journal, halt: threading.Event) -> Outcome:
-    spec = context.spec
-    key = context.secrets.get(spec.inventory.api_key or "")
-    with server_url(spec, context.cluster) as url:
-        if not _await_answer(url, key, spec.recipe.ready.timeout, halt):
-            return _failure(spec, ranks, watch)
-        watch.show_progress = False
-        journal.phase("probe")
-        with _sampling_clocks(context, ranks) as clocks:
-            result = readiness.run_probes(
-                url,
-                readiness.expectations_for(spec.recipe, served_name(spec)),
-                api_key=key,
-                redact=Redactor(context.secrets.values()),
-                progress=journal.note,
-                cancelled=halt,
-            )
-    if halt.is_set():
-        return _failure(spec, ranks, watch)
+def _key(context: Context) -> str | None:
+    return context.secrets.get(context.spec.inventory.api_key or "")
+
+
+def await_server(watch: Watch) -> Outcome | None:
+    """None once the server answers."""
+    context = watch.context
+    with server_url(context.spec, context.cluster) as url:
+        answered = _await_answer(url, _key(context), context.spec.recipe.ready.timeout, watch.halt)
+    return None if answered else _failure(watch)
+
+
+def probe_server(watch: Watch) -> Outcome:
+    context, spec = watch.context, watch.context.spec
+    watch.show_progress = False
+    watch.journal.phase("probe")
+    with server_url(spec, context.cluster) as url, _sampling_clocks(context, watch.ranks) as clocks:
+        result = readiness.run_probes(
+            url,
+            readiness.expectations_for(spec.recipe, served_name(spec)),
+            api_key=_key(context),
+            redact=Redactor(context.secrets.values()),
+            progress=watch.journal.note,
+            cancelled=watch.halt,
+        )
+    if watch.halt.is_set():
+        return _failure(watch)
     if not readiness.of_no_use(result):
         watch.flush()
         warnings = [finding for finding in _log_findings(spec, watch, failed=False) if finding.severity != "error"]
@@ -93,7 +100,8 @@ def _log_findings(spec: Spec, watch: Watch, *, failed: bool) -> list[Finding]:
     )
 
 
-def _failure(spec: Spec, ranks: Sequence[Rank], watch: Watch) -> Outcome:
+def _failure(watch: Watch) -> Outcome:
+    spec, ranks = watch.context.spec, watch.ranks
     watch.settle(quiet=0.25, deadline=0.8)
     exits = dict(watch.exits)
     causes = [
@@ -104,8 +112,7 @@ def _failure(spec: Spec, ranks: Sequence[Rank], watch: Watch) -> Outcome:
     look = "" if errors_in(causes) else "No log shows a cause; `orchestrate logs` prints them."
     if exits:
         first = next(rank for rank in ranks if rank.name == next(iter(exits)))
-        status = "is gone" if exits[first.name] is None else f"exited with status {exits[first.name]}"
-        message = f"{first.name} {status}, after reaching: {watch.reached[first.name]}."
+        message = f"{first.name} {how_it_ended(exits[first.name])}, after reaching: {watch.reached[first.name]}."
         ending = Finding(code="rank_exited", severity="error", node=first.node, message=message, fix=look)
     else:
         reached = "; ".join(f"{name}: {text}" for name, text in watch.reached.items())

@@ -23,6 +23,10 @@ _LINK_CHECK_SECONDS = 3
 _LINES_SEARCHED = 200
 
 
+def how_it_ended(exit_code: int | None) -> str:
+    return "is gone" if exit_code is None else f"exited with status {exit_code}"
+
+
 class Watch:
     """Sets `halt` as soon as any rank exits."""
 
@@ -36,7 +40,7 @@ class Watch:
         *,
         tail: int | None,
     ) -> None:
-        self._context, self._ranks, self._journal, self._halt, self._tail = context, ranks, journal, halt, tail
+        self.context, self.ranks, self.journal, self.halt, self._tail = context, ranks, journal, halt, tail
         self._redact = Redactor(context.secrets.values())
         self._done = threading.Event()
         self._last_output = time.monotonic()
@@ -49,11 +53,9 @@ class Watch:
         self.show_progress = tail is None
 
     def __enter__(self) -> Self:
-        tasks: list[Callable[[], None]] = [partial(self._follow, rank) for rank in self._ranks]
-        if len(self._context.spec.nodes) > 1:
-            tasks += [
-                partial(self._watch_link, node.name, node.interconnect or "") for node in self._context.spec.nodes
-            ]
+        tasks: list[Callable[[], None]] = [partial(self._follow, rank) for rank in self.ranks]
+        if len(self.context.spec.nodes) > 1:
+            tasks += [partial(self._watch_link, node.name, node.interconnect or "") for node in self.context.spec.nodes]
         for task in tasks:
             threading.Thread(target=task, daemon=True).start()
         return self
@@ -66,7 +68,7 @@ class Watch:
         """Waits for the ranks to finish printing, since a worker's cause often trails the head's complaint."""
         began = time.monotonic()
         poll(
-            lambda: time.monotonic() - max(began, self._last_output) > quiet or len(self.exits) == len(self._ranks),
+            lambda: time.monotonic() - max(began, self._last_output) > quiet or len(self.exits) == len(self.ranks),
             deadline=deadline,
         )
         self.flush()
@@ -82,7 +84,7 @@ class Watch:
                     return
             except OrchestrateError as error:
                 if rank.node not in self.out_of_reach:
-                    self._journal.note(
+                    self.journal.note(
                         f"lost contact, so its state is unknown; still trying ({error.message})", rank.name
                     )
                 self.out_of_reach[rank.node] = error
@@ -90,7 +92,7 @@ class Watch:
 
     def _read_to_the_end(self, rank: Rank) -> bool:
         """Whether the rank is known to have exited."""
-        shell, log = self._context.cluster[rank.node], None
+        shell, log = self.context.cluster[rank.node], None
         channel = shell.follow(runtimes.log_command(rank.runtime, rank.handle, follow=True, lines=self._tail))
         self.out_of_reach.pop(rank.node, None)
         for block in read_log(channel, self._redact, self._done):
@@ -108,8 +110,8 @@ class Watch:
         if self._done.is_set() or unknown or (instance and instance.running):
             return False
         self.exits[rank.name] = code = instance.exit_code if instance else None
-        self._journal.note("is gone" if code is None else f"exited with status {code}", rank.name)
-        self._halt.set()
+        self.journal.note(how_it_ended(code), rank.name)
+        self.halt.set()
         return True
 
     def _note_progress(self, rank: Rank, block: str) -> None:
@@ -118,16 +120,16 @@ class Watch:
         if reached and (text := f"{reached.stage} {reached.detail}".strip()) != self.reached[rank.name]:
             self.reached[rank.name] = text
             if self.show_progress:
-                self._journal.stage(rank.name, reached.stage, reached.detail)
+                self.journal.stage(rank.name, reached.stage, reached.detail)
 
     def _watch_link(self, node: str, address: str) -> None:
         """A link that drops is only noted: it may come back before the ranks need it."""
-        interface = self._context.facts[node].interface_with(address)
+        interface = self.context.facts[node].interface_with(address)
         while interface and not self._done.wait(_LINK_CHECK_SECONDS):
             with suppress(OrchestrateError):
-                state = self._context.cluster[node].run(
+                state = self.context.cluster[node].run(
                     ["cat", f"/sys/class/net/{interface.name}/operstate"], deadline=10
                 )
                 if "down" in state.output and node not in self.links_down:
                     self.links_down.add(node)
-                    self._journal.note(f"the interconnect {interface.name} is down", node)
+                    self.journal.note(f"the interconnect {interface.name} is down", node)

@@ -1,32 +1,21 @@
 """The process that carries out a recorded request while holding the lock, and restores what a failure displaced."""
 
-import os
-import signal
-import time
-from collections.abc import Mapping
 from contextlib import suppress
 from datetime import UTC, datetime
 
 from orchestrator.config.inventory import Inventory
-from orchestrator.config.spec import Spec
 from orchestrator.disk import state_dir
 from orchestrator.errors import OrchestrateError
 from orchestrator.nodes.cluster import Cluster
 from orchestrator.records.events import Emit
-from orchestrator.records.lock import CANCEL, Holder, Lock
+from orchestrator.records.lock import Holder, Lock
 from orchestrator.records.report import Report, Restore, Trigger
 from orchestrator.records.state import load_state
 from orchestrator.records.store import Record, Request, create_record, prune
 from orchestrator.rollout.aftercare import notify
-from orchestrator.rollout.phases import Control, Rollout
+from orchestrator.rollout.control import Control, listen_for_signals
+from orchestrator.rollout.phases import Rollout
 from orchestrator.rollout.reporting import save_report
-
-
-def listen_for_signals(control: Control) -> None:
-    # A shutdown sends SIGTERM too, and must not be taken for the wish to stay down.
-    for number in (signal.SIGTERM, signal.SIGINT, CANCEL):
-        signal.signal(number, lambda received, _: control.request_stop(cancel=received == CANCEL))
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, (signal.SIGTERM, CANCEL))
 
 
 def replay(
@@ -50,20 +39,19 @@ def replay(
     return create_record(request, spec.model_copy(update={"inventory": inventory}), old.secrets())
 
 
-def carry_out(record: Record, cluster: Cluster, lock: Lock, control: Control, also: Emit | None = None) -> Report:
-    rollout = Rollout(record, cluster, control, also)
-    report, request, spec = rollout.run(), rollout.request, rollout.spec
+def carry_out(record: Record, lock: Lock, control: Control, also: Emit | None = None) -> Report:
+    with Cluster(record.spec().inventory, state_dir()) as cluster:
+        rollout = Rollout(record, cluster, lock, control, also)
+        report, request, spec = rollout.run(), rollout.request, rollout.spec
     deployment = load_state().of(spec.name)
     restoring = report.verdict == "failed" and rollout.owns_ranks and request.restore_on_failure
     sources = deployment.displaced if restoring and request.trigger != "restore" else ()
     report = report.model_copy(update={"next_step": "" if sources else _next_step(report, rollout)})
-    _publish(record, report, spec, record.secrets(), rollout)
+    _publish(rollout, report)
     if not sources:
         return report
     doing = f"restoring what the failed rollout of {spec.name} displaced"
-    lock.sign(
-        Holder(pid=os.getpid(), user=request.user, doing=doing, number=record.number, automatic=True, since=time.time())
-    )
+    lock.sign(Holder(user=request.user, doing=doing, number=record.number, automatic=True))
     restores = []
     for source in sources:
         if control.requested:
@@ -71,8 +59,7 @@ def carry_out(record: Record, cluster: Cluster, lock: Lock, control: Control, al
         rollout.journal.note(f"restoring rollout {source}, the last good one")
         try:
             again = replay(source, "restore", spec.name, spec.inventory, f"rollout {record.number} failed")
-            with Cluster(again.spec().inventory, state_dir()) as its_cluster:
-                result = carry_out(again, its_cluster, lock, control, rollout.journal.emit)
+            result = carry_out(again, lock, control, rollout.journal.emit)
         except OrchestrateError as error:
             result = record.bare_report("refused", error.message)
         outcome = result.model_dump(include={"deployment", "number", "verdict", "summary"})
@@ -93,7 +80,8 @@ def _next_step(report: Report, rollout: Rollout) -> str:
     return ""
 
 
-def _publish(record: Record, report: Report, spec: Spec, secrets: Mapping[str, str], rollout: Rollout) -> None:
+def _publish(rollout: Rollout, report: Report) -> None:
+    record, spec = rollout.record, rollout.spec
     try:
         save_report(record, report)
     except OrchestrateError as error:
@@ -102,14 +90,14 @@ def _publish(record: Record, report: Report, spec: Spec, secrets: Mapping[str, s
     if unattended or report.verdict == "failed":
         event = "failed" if report.verdict == "failed" else "relaunched"
         text = f"{spec.name}: {report.verdict}. {report.summary}"
-        if problem := notify(spec.inventory, secrets, event, spec.name, text, record.number):
+        if problem := notify(spec.inventory, record.secrets(), event, spec.name, text, record.number):
             rollout.journal.note(f"the webhook was not told: {problem}")
 
 
 def main(number: int, lock_descriptor: int) -> None:
     control, record = Control(), Record(number)
     listen_for_signals(control)
-    with Lock(lock_descriptor) as lock, Cluster(record.spec().inventory, state_dir()) as cluster:
-        carry_out(record, cluster, lock, control)
+    with Lock(lock_descriptor) as lock:
+        carry_out(record, lock, control)
         with suppress(OrchestrateError):
             prune(load_state().needed_records)

@@ -13,7 +13,7 @@ from orchestrator.records import store
 from orchestrator.records.files import Damaged
 from orchestrator.records.journal import Journal
 from orchestrator.records.lock import Holder, Lock, current_holder
-from orchestrator.records.state import change_deployment, load_state
+from orchestrator.records.state import State, load_state, update_state
 from orchestrator.records.store import Record, Request, create_record, newest_first, prune
 from orchestrator.text import Redactor
 from tests.hosts import spec_for
@@ -23,6 +23,11 @@ from tests.hosts import spec_for
 def state(tmp_path, monkeypatch):
     monkeypatch.setenv("ORCHESTRATE_STATE", str(tmp_path))
     return tmp_path
+
+
+def change_deployment(name, **changes):
+    with Lock.try_take() as lock:
+        update_state(lock, State.changed, name, **changes)
 
 
 def recorded(**secrets):

@@ -22,6 +22,7 @@ from orchestrator.records.state import load_state
 from orchestrator.records.store import Record, Request, create_record
 from orchestrator.recovery import repair, triage
 from orchestrator.rollout import evict, phases
+from orchestrator.rollout.control import Control
 from orchestrator.rollout.verify import Outcome
 from orchestrator.rollout.worker import carry_out
 from tests.hosts import Host, spec_for
@@ -51,9 +52,9 @@ class World(LocalShell):
         return Host().facts(instances=tuple(self.ranks.values()), boot_id=self.boot)
 
     def call(self, script, *, jobs=(), argv=(), **_):
-        for request in jobs:
+        for job in jobs:
             self.step()
-            del self.ranks[request[0][1][-1]]
+            del self.ranks[job[0][1][-1]]
         if script == "start":
             self.step()
             labels = dict(word.removeprefix(LABEL).split("=") for word in argv if word.startswith(LABEL))
@@ -64,7 +65,7 @@ class World(LocalShell):
             self.launched.append(Record(number).spec().recipe.model)
         return {"status": 0} if script == "start" else []
 
-    def verify(self, context, *_):
+    def probe_server(self, context):
         self.step()
         if context.spec.recipe.model in self.broken:
             return Outcome("failed", [Finding(code="garbage_output", severity="error", message="Garbage.")])
@@ -74,9 +75,9 @@ class World(LocalShell):
         spec = OLD.model_copy(
             update={"name": name, "recipe": OLD.recipe.model_copy(update={"model": model, "port": port})}
         )
-        with Lock.try_take() as lock, Cluster(spec.inventory, None) as cluster:
+        with Lock.try_take() as lock:
             record = create_record(Request(trigger="up", user="ops", started=datetime.now(UTC), **request), spec, {})
-            return carry_out(record, cluster, lock, phases.Control())
+            return carry_out(record, lock, Control())
 
     def end_ranks(self, *, reboot=False):
         self.ranks = {name: replace(rank, running=False, exit_code=255) for name, rank in self.ranks.items()}
@@ -104,8 +105,9 @@ def worlds(tmp_path, monkeypatch):
             (Cluster, "__getitem__", lambda *_: world),
             (gather, "read_facts", world.facts),
             (state, "save", lambda *what: (world.step(), save(*what))),
-            (phases, "verify", world.verify),
-            (phases, "Watch", lambda *_, **__: nullcontext()),
+            (phases, "await_server", lambda _: None),
+            (phases, "probe_server", world.probe_server),
+            (phases, "Watch", lambda context, *_, **__: nullcontext(context)),
             (evict, "read_log_within", lambda *_: ()),
             (preflight, "check_nodes", lambda *_: []),
             (preflight, "check_launch", lambda *_, **__: []),

@@ -1,0 +1,46 @@
+"""How signals reach a rollout."""
+
+import signal
+import threading
+
+from orchestrator.records.lock import CANCEL
+
+
+class Interrupted(BaseException):
+    """Ends a rollout that was told to stop."""
+
+
+class Control:
+    """Once a rollout changes the nodes, it stops only between steps."""
+
+    def __init__(self) -> None:
+        self.halt = threading.Event()
+        self.interruptible = False
+        self.requested = False
+        self.cancelled = False
+        """The ranks are to be stopped too. Otherwise they are left for the next run to adopt."""
+
+    def begin(self) -> None:
+        """A restore follows a failure under the same control, and that failure set `halt`."""
+        if not self.requested:
+            self.halt.clear()
+        self.interruptible = True
+        self.stop_if_requested()
+
+    def stop_if_requested(self) -> None:
+        if self.requested:
+            raise Interrupted
+
+    def request_stop(self, *, cancel: bool) -> None:
+        self.requested, self.cancelled = True, self.cancelled or cancel
+        self.halt.set()
+        if self.interruptible:
+            self.interruptible = False
+            raise Interrupted
+
+
+def listen_for_signals(control: Control) -> None:
+    # A shutdown sends SIGTERM too, and must not be taken for the wish to stay down.
+    for number in (signal.SIGTERM, signal.SIGINT, CANCEL):
+        signal.signal(number, lambda received, _: control.request_stop(cancel=received == CANCEL))
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, (signal.SIGTERM, CANCEL))
