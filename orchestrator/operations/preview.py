@@ -39,12 +39,12 @@ def offline_plan(spec: Spec) -> Plan:
 def online_plan(spec: Spec, secrets: dict[str, str], request: Request, emit: Emit) -> Plan:
     with looking(spec, secrets, emit) as context:
         deployment = load_state().of(spec.name)
-        pins, copies = staging.preview(context, spec.pins if request.replays else known_pins(spec, deployment))
-        context = with_pins(context, pins)
+        staged = staging.preview(context, spec.pins if request.replays else known_pins(spec, deployment))
+        context = with_pins(context, staged.pins)
         plan = assess(context.spec, context.facts, _next_number(), alongside=request.alongside).plan
         if not request.restart and is_running(context, deployment):
             return plan.model_copy(update={"unchanged": True, "stops": (), "findings": ()})
-        return plan.model_copy(update={"copies": tuple(copies)})
+        return plan.model_copy(update={"copies": tuple(staged.copies)})
 
 
 def doctor(spec: Spec, secrets: dict[str, str], request: Request, emit: Emit) -> list[Finding]:

@@ -15,8 +15,8 @@ def pull(spec: Spec, secrets: dict[str, str], user: str, refresh: bool, emit: Em
     recipe = spec.recipe
     with take_lock(user, f"pulling {spec.name}", pre_empt=False) as lock, looking(spec, secrets, emit) as context:
         known = None if refresh else known_pins(spec, load_state().of(spec.name))
-        pins, findings = staging.stage(context, known, refresh=refresh)
+        staged = staging.stage(context, known, refresh=refresh)
         if refresh:
-            fresh = Refreshed(image=recipe.image, model=recipe.model, revision=recipe.revision, pins=pins)
+            fresh = Refreshed(image=recipe.image, model=recipe.model, revision=recipe.revision, pins=staged.pins)
             update_state(lock, intent.refreshed, spec.name, fresh)
-        return pins, findings
+        return staged.pins, list(staged.findings)

@@ -14,7 +14,7 @@ from orchestrator.planning.plan import Plan, Rank
 from orchestrator.preflight import host, model, network
 from orchestrator.preflight.engine import ask_engines
 from orchestrator.preflight.found import error, unknown
-from orchestrator.staging.holdings import Holdings, Place, latest_holdings, surveyed_nodes
+from orchestrator.staging.holdings import Holdings, Place, read_holdings, surveyed_nodes
 from orchestrator.staging.models import ModelStaging
 
 __all__ = ["check_launch", "check_nodes"]
@@ -71,11 +71,13 @@ def _check_node(context: Context, node: Node, ranks: Sequence[Rank], live: Seque
     yield from network.variables(facts, ranks[-1], spec.recipe.env, seen["empty_gids"], spans_nodes=spans_nodes)
 
 
-def check_launch(context: Context, plan: Plan, *, staying: Mapping[str, int]) -> list[Finding]:
+def check_launch(
+    context: Context, plan: Plan, holdings: Holdings | None, *, staying: Mapping[str, int]
+) -> list[Finding]:
     """What needs the image or the weights, as far as `context.spec.pins` has them."""
     pins = context.spec.pins
     try:
-        holdings = latest_holdings(context)
+        holdings = holdings or read_holdings(context, pins, remember=False)
     except OrchestrateError as failure:
         return [unknown(failure.node, "the image and the weights", failure.message)]
     models = [ModelStaging(context, want, held, pins) for want, held in holdings.models.items()]

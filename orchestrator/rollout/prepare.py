@@ -95,12 +95,12 @@ def prepare(context: Context, request: Request, state: State, number: int, *, fe
 
     if replaying and running_as(known):
         return Prepared(context, assessed(), (), unchanged=True)
-    staged: tuple[Pins, list[Finding]] | None = None
+    staged: staging.Staged | None = None
     if running_as(known):
         staged = staging.stage(context, known)
-        if running_as(staged[0]):
-            context = with_pins(context, staged[0])
-            return Prepared(context, assessed(), staged[1], unchanged=True)
+        if running_as(staged.pins):
+            context = with_pins(context, staged.pins)
+            return Prepared(context, assessed(), staged.findings, unchanged=True)
 
     assessment = assessed()
     unwaivable, findings = _missing_secrets(context), preflight.check_nodes(context, assessment.plan)
@@ -112,19 +112,19 @@ def prepare(context: Context, request: Request, state: State, number: int, *, fe
             # The remaining checks still run, so that one pass reports everything.
             unwaivable.append(Finding.from_error(error))
     if not staged:
-        staged = (Pins(), [])
+        staged = staging.Staged(Pins())
         with suppress(OrchestrateError):
-            staged = (staging.preview(context, known)[0], [])
-    context = with_pins(context, staged[0])
+            staged = staging.preview(context, known)
+    context = with_pins(context, staged.pins)
     assessment = assessed()
     # A replayed spec has passed already, and its checks would only prolong the outage.
     if not replaying:
         staying = {node: sum(found.staying_memory.values()) for node, found in assessment.clearances.items()}
-        findings += preflight.check_launch(context, assessment.plan, staying=staying)
+        findings += preflight.check_launch(context, assessment.plan, staged.holdings, staying=staying)
     if fetch and time.monotonic() - began > _FACTS_GO_STALE_SECONDS:
         context = look_around(context.spec, context.cluster, context.secrets, state, context.emit)
         assessment = assessed()
-    findings = _waived(context.spec, [*assessment.plan.findings, *findings, *staged[1]])
+    findings = _waived(context.spec, [*assessment.plan.findings, *findings, *staged.findings])
     return Prepared(
         context, assessment, list(dict.fromkeys([*unwaivable, *findings, *_unapproved(assessment, request)]))
     )

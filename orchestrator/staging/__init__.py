@@ -1,17 +1,30 @@
 """Puts a recipe's image and weights on its nodes: fetched once, copied over the interconnect, and pinned."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
+
 from orchestrator.config.spec import Pins
 from orchestrator.findings import Finding
 from orchestrator.planning.context import Context
 from orchestrator.planning.plan import Copy
-from orchestrator.staging.holdings import read_holdings
+from orchestrator.staging.holdings import Holdings, read_holdings
 from orchestrator.staging.images import ImageStaging, protect_images
 from orchestrator.staging.models import ModelStaging
 
-__all__ = ["preview", "protect_images", "stage"]
+__all__ = ["Staged", "preview", "protect_images", "stage"]
 
 
-def preview(context: Context, known: Pins | None) -> tuple[Pins, list[Copy]]:
+@dataclass(frozen=True)
+class Staged:
+    pins: Pins
+    findings: Sequence[Finding] = ()
+    copies: Sequence[Copy] = ()
+    """Still to be made."""
+    holdings: Holdings | None = None
+    """As last seen, so that pre-flight need not ask again."""
+
+
+def preview(context: Context, known: Pins | None) -> Staged:
     """What is in place and whole, and what `stage` would move. It changes nothing and asks no hub or registry."""
     known = known or Pins()
     holdings = read_holdings(context, known, remember=False)
@@ -19,12 +32,11 @@ def preview(context: Context, known: Pins | None) -> tuple[Pins, list[Copy]]:
     models = [ModelStaging(context, want, held, known) for want, held in holdings.models.items()]
     copies = [*(image.copies() if image else ()), *(copy for model in models for copy in model.copies())]
     weights = models[0].weights(whole_only=True)
-    return Pins(images=image.ids if image else {}, revision=models[0].revision, weights=weights), copies
+    pins = Pins(images=image.ids if image else {}, revision=models[0].revision, weights=weights)
+    return Staged(pins, copies=copies, holdings=holdings)
 
 
-def stage(
-    context: Context, known: Pins | None, *, refresh: bool = False, exact: bool = False
-) -> tuple[Pins, list[Finding]]:
+def stage(context: Context, known: Pins | None, *, refresh: bool = False, exact: bool = False) -> Staged:
     """Keeps to `known` where it still can. `exact` refuses anything else, and `refresh` asks for the newest."""
     known = known or Pins()
     holdings = read_holdings(context, known, remember=True)
@@ -35,4 +47,5 @@ def stage(
     for model in models:
         model.run()
     weights = models[0].weights(whole_only=False)
-    return Pins(images=image.ids if image else {}, revision=models[0].revision, weights=weights), findings
+    pins = Pins(images=image.ids if image else {}, revision=models[0].revision, weights=weights)
+    return Staged(pins, findings, holdings=holdings)

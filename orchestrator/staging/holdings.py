@@ -3,10 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from orchestrator.config.spec import Pins
-from orchestrator.nodes.cluster import Cluster, each
+from orchestrator.nodes.cluster import each
 from orchestrator.planning.context import Context
 from orchestrator.staging.tasks import source
 from orchestrator.staging.wants import Want, wants_of
@@ -103,9 +102,6 @@ class Holdings:
     models: dict[Want, dict[str, Holding]]
 
 
-_latest: WeakKeyDictionary[Cluster, Holdings] = WeakKeyDictionary()
-
-
 def surveyed_nodes(context: Context) -> list[str]:
     """In the order in which they are preferred as a source: the head first, unless the recipe does not take it."""
     head, taken = context.spec.inventory.head.name, [node.name for node in context.spec.nodes]
@@ -124,21 +120,10 @@ def read_holdings(context: Context, known: Pins, *, remember: bool) -> Holdings:
         return context.cluster[node].call("together", deadline=_SECONDS, calls=calls)
 
     found = each(surveyed_nodes(context), ask)
-    holdings = _latest[context.cluster] = Holdings(
+    return Holdings(
         {node: _images(raw[0]) for node, raw in found.items() if container},
         {want: {node: _holding(raw[-1][index]) for node, raw in found.items()} for index, want in enumerate(wants)},
     )
-    return holdings
-
-
-def latest_holdings(context: Context) -> Holdings:
-    """What staging last saw through these connections, so that pre-flight need not ask again."""
-    holdings, pins = _latest.get(context.cluster), context.spec.pins
-    if holdings and list(holdings.models) == wants_of(context.spec):
-        seen = {(node, image.id) for node, held in holdings.images.items() for image in held.images}
-        if seen >= set(pins.images.items()):
-            return holdings
-    return read_holdings(context, pins, remember=False)
 
 
 def all_images(context: Context, node: str) -> Images:

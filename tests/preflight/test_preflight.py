@@ -254,11 +254,12 @@ def test_a_pass_is_cached_until_what_it_depends_on_changes(tmp_path):
     def check(args, available=100 * GIB):
         keys = {"engine": "llamacpp", "nodes": 1, "gpus": 0, "process": {"venv": str(tmp_path / "venv")}, "args": args}
         context = context_for(tmp_path, "~/m/m.gguf", **keys)
-        spec = context.spec.model_copy(update={"pins": stage(context, None)[0]})
+        staged = stage(context, None)
+        spec = context.spec.model_copy(update={"pins": staged.pins})
         facts = {"a": replace(context.facts["a"], memory={"MemAvailable": available})}
         context = replace(context, spec=spec, facts=context.facts | facts)
         plan = Plan(deployment="chat", endpoint="", ranks=plan_ranks(spec, lay_out(spec, facts, {}), facts, set(), 1))
-        found = [*check_nodes(context, plan), *check_launch(context, plan, staying={})]
+        found = [*check_nodes(context, plan), *check_launch(context, plan, staged.holdings, staying={})]
         runs = program.with_suffix(".runs")
         return [f.code for f in found if f.code != "disk_low"], len(runs.read_text()) if runs.exists() else 0
 

@@ -111,7 +111,7 @@ def worlds(tmp_path, monkeypatch):
             (evict, "read_log_within", lambda *_: ()),
             (preflight, "check_nodes", lambda *_: []),
             (preflight, "check_launch", lambda *_, **__: []),
-            (staging, "stage", lambda *_, **__: (Pins(), [])),
+            (staging, "stage", lambda *_, **__: staging.Staged(Pins())),
             (staging, "protect_images", lambda *_: None),
             (readiness, "take_pulse", lambda *_: pulse),
             (repair, "listen_for_signals", lambda control: None),

@@ -6,6 +6,7 @@ import shutil
 import struct
 import threading
 from dataclasses import replace
+from operator import attrgetter
 from pathlib import Path
 
 import pytest
@@ -70,6 +71,9 @@ def context_for(root, model, *, events=None, secrets=None, models=None, **recipe
     return Context(spec, Cluster(inventory, root), facts, secrets or {}, root / "a/state", emit)
 
 
+outcome, forecast = attrgetter("pins", "findings"), attrgetter("pins", "copies")
+
+
 def refusal(context, known=None, **options):
     with pytest.raises(Refusal) as caught:
         stage(context, known, **options)
@@ -93,16 +97,16 @@ def test_a_path_on_one_node_is_previewed_and_then_copied(tmp_path):
     (source / "sub/empty").touch()
     context = context_for(tmp_path, "~/it's a $model", events=events)
     before = contents(tmp_path)
-    pins, copies = preview(context, None)
+    pins, copies = forecast(preview(context, None))
     assert contents(tmp_path) == before
     assert list(pins.weights) == ["b"]
     assert [(c.source, c.node, c.size) for c in copies] == [("b", "a", sum(map(len, contents(source).values())))]
 
-    pins, findings = stage(context, None)
+    pins, findings = outcome(stage(context, None))
     assert contents(pins.weights["a"].path) == contents(source)
     assert (events[-1].kind, events[-1].subject, events[-1].done) == ("transfer", "a", copies[0].size)
     assert not findings
-    assert preview(context, pins) == (pins, [])
+    assert forecast(preview(context, pins)) == (pins, [])
 
 
 def test_a_partial_file_is_continued_only_if_it_matches(tmp_path):
@@ -112,7 +116,7 @@ def test_a_partial_file_is_continued_only_if_it_matches(tmp_path):
     good.write_bytes((source / SHARDS[0]).read_bytes()[:3000])
     bad.write_bytes(b"x" * 3000)
     context = context_for(tmp_path, "~/m")
-    assert preview(context, None)[1][0].size == sum(map(len, contents(source).values())) - 6000
+    assert preview(context, None).copies[0].size == sum(map(len, contents(source).values())) - 6000
     stage(context, None)
     assert contents(target) == contents(source)
 
@@ -156,7 +160,7 @@ def test_a_model_that_no_node_has_whole_is_refused_unless_waived(tmp_path):
     error = refusal(context_for(tmp_path, "~/m"))
     assert error.code == "weights_missing"
     assert SHARDS[1] in error.message
-    pins, _ = stage(context_for(tmp_path, "/in/the/image", waive=["weights_missing"]), None)
+    pins = stage(context_for(tmp_path, "/in/the/image", waive=["weights_missing"]), None).pins
     assert pins.weights["b"].path == "/in/the/image"
 
 
@@ -173,10 +177,10 @@ def test_a_hub_model_is_fetched_once_and_changes_only_on_request(tmp_path, hub):
     wanted = contents(served)
     (served / "pytorch_model.bin").write_bytes(b"the same weights again")
     context = context_for(tmp_path, "gated/m", secrets={"HF_ENDPOINT": hub.url, "HF_TOKEN": stand_in.TOKEN})
-    assert [(c.source, c.node) for c in preview(context, None)[1]] == [("hub", "a"), ("a", "b")]
+    assert [(c.source, c.node) for c in preview(context, None).copies] == [("hub", "a"), ("a", "b")]
     assert not hub.requests
 
-    first, _ = stage(context, None)
+    first = stage(context, None).pins
     repo = tmp_path / "b/hub/models--gated--m"
     assert first.revision == stand_in.commit(served) == (repo / "refs/main").read_text()
     assert contents(first.weights["b"].path) == wanted
@@ -185,13 +189,13 @@ def test_a_hub_model_is_fetched_once_and_changes_only_on_request(tmp_path, hub):
 
     (served / "config.json").write_text('{"num_attention_heads": 8}')
     hub.requests.clear()
-    assert stage(context, first) == (first, [])
+    assert outcome(stage(context, first)) == (first, [])
     assert not hub.requests
-    second, _ = stage(context, first, refresh=True)
+    second = stage(context, first, refresh=True).pins
     assert second.revision == stand_in.commit(served) != first.revision
     assert not [request for request in hub.requests if request.startswith("GET") and SHARDS[0] in request]
 
-    kept, findings = stage(context, first)
+    kept, findings = outcome(stage(context, first))
     assert (kept, [finding.code for finding in findings]) == (first, ["revision_moved"])
 
 
@@ -206,11 +210,11 @@ def test_the_models_folder_and_a_snapshot_without_a_ref_need_no_hub(tmp_path):
     write_model(tmp_path / "a/models/m")
     write_model(tmp_path / f"a/hub/models--o--n/snapshots/{commit}")
     shutil.copytree(tmp_path / "a", tmp_path / "b")
-    pins, _ = stage(context_for(tmp_path, "o/m", models="~/models", secrets=nowhere, extra_models=["o/n"]), None)
+    pins = stage(context_for(tmp_path, "o/m", models="~/models", secrets=nowhere, extra_models=["o/n"]), None).pins
     assert (pins.revision, pins.weights["b"].path) == (None, f"{tmp_path}/b/models/m")
     assert (tmp_path / "b/hub/models--o--n/refs/main").read_text() == commit
     context = context_for(tmp_path, "o/n", secrets=nowhere)
-    assert stage(context, None)[0].revision == commit
+    assert stage(context, None).pins.revision == commit
     assert refusal(context, pins, exact=True).code == "weights_missing"
 
 
@@ -220,7 +224,7 @@ def test_links_that_leave_the_folder_are_mounted(tmp_path):
     (snapshot / SHARDS[0]).rename(tmp_path / "store/blobs/1")
     (snapshot / SHARDS[0]).symlink_to("../../blobs/1")
     (tmp_path / "alias").symlink_to(snapshot)
-    placed = preview(context_for(tmp_path, str(tmp_path / "alias"), nodes=1), None)[0].weights["a"]
+    placed = preview(context_for(tmp_path, str(tmp_path / "alias"), nodes=1), None).pins.weights["a"]
     assert (placed.path, placed.mounts) == (str(snapshot), (str(snapshot), str(tmp_path / "store/blobs")))
 
 
