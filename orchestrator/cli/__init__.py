@@ -1,4 +1,4 @@
-"""Arguments, exit codes and the terminal. Everything else is imported only by the command that needs it."""
+"""Arguments, exit codes and the terminal. `app` lists the commands, and loads only the one that runs."""
 
 import io
 import sys
@@ -8,7 +8,7 @@ from orchestrator.startup import hurry
 
 def main() -> None:
     hurry()
-    from orchestrator.cli.app import app
+    from orchestrator.cli.app import app  # After `hurry`, which makes imports quicker.
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A model's output is not bound by the terminal's encoding.

@@ -1,24 +1,102 @@
-"""The list of commands."""
+"""The list of commands, and how any of them is loaded and fails."""
 
-from collections.abc import Callable
-from typing import Annotated
+from pkgutil import resolve_name
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand, TyperGroup
 
 from orchestrator import __version__
-from orchestrator.cli import deploy, files, preview, records, running
-from orchestrator.cli.autostart import autostart
-from orchestrator.cli.explain import explain
-from orchestrator.cli.init import init
-from orchestrator.cli.probe import probe
-from orchestrator.cli.uninstall import uninstall
+from orchestrator.errors import Exit, OrchestrateError
+
+# Each command's function in this package, and its summary. The function's docstring is the rest of its help.
+TASKS = {
+    "Set up": {
+        "init": ("init:init", "Look at the hosts and write an inventory."),
+        "doctor": ("preview:doctor", "Run the pre-flight checks alone."),
+        "autostart": ("autostart:autostart", "Relaunch after a reboot, and repair after a crash or a hang."),
+        "uninstall": ("uninstall:uninstall", "Stop everything, and remove what orchestrate put on the nodes."),
+    },
+    "Write a recipe": {
+        "list": ("files:list_recipes", "List the recipes."),
+        "import": ("files:import_recipe", "Convert a sparkrun or spark-vllm-docker recipe."),
+        "validate": ("files:validate", "Check recipes, and warn of known traps."),
+        "schema": ("files:schema", "Print a format's JSON Schema, for an editor or a script."),
+    },
+    "Deploy": {
+        "plan": ("preview:plan", "Show what `up` would stop, copy and run, changing nothing."),
+        "pull": ("pull:pull", "Put a recipe's image and weights on its nodes."),
+        "up": ("deploy:up", "Stop what is stale, launch a recipe, and prove that it works."),
+        "attach": ("attach:attach", "Follow the rollout under way."),
+        "cancel": ("attach:cancel", "Abort the rollout under way, and stop the ranks that it launched."),
+        "rollback": ("deploy:rollback", "Go back to a recorded rollout that passed."),
+        "down": ("down:down", "Stop a deployment. It stays stopped, also after a reboot."),
+    },
+    "Watch and test": {
+        "status": ("status:status", "Show what runs, and what the probes last made of it."),
+        "logs": ("logs:logs", "Print every rank's log."),
+        "check": ("deploy:check", "Probe the running deployment again, and record the result."),
+        "probe": ("probe:probe", "Check that any OpenAI-compatible server really works."),
+    },
+    "Look back": {
+        "history": ("records:history", "List the recorded rollouts, newest first."),
+        "report": ("records:report", "Show a rollout's whole report."),
+        "diff": ("records:diff", "Show how two rollouts differ in settings, findings and speed."),
+        "explain": ("explain:explain", "Name the cause of a failure in saved logs."),
+    },
+}
+COMMANDS = {name: entry for commands in TASKS.values() for name, entry in commands.items()}
+# Plain help starts several times faster than Rich's, and suits pipes and narrow terminals.
+_PLAIN: dict[str, Any] = {"rich_markup_mode": None, "pretty_exceptions_enable": False}
+
+
+# Typer keeps Click's classes private, so the overrides below take and give `Any`.
+class _Command(TyperCommand):
+    def invoke(self, ctx: Any) -> None:
+        """Turns any command's errors into a message and an exit code."""
+        from orchestrator.cli.output import fail  # It loads pydantic, which `--help` must not.
+
+        try:
+            super().invoke(ctx)
+        except KeyboardInterrupt:
+            raise typer.Exit(Exit.INTERRUPTED) from None
+        except BrokenPipeError:
+            raise
+        except (OrchestrateError, OSError) as raised:
+            error = raised if isinstance(raised, OrchestrateError) else OrchestrateError(str(raised), code="os_error")
+            fail(error, ctx.params.get("as_json", False))
+
+
+class _LazyGroup(TyperGroup):
+    """`commands` holds only names and summaries, which is all that suggestions and the first word's completion need."""
+
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(**settings)
+        self.commands = {name: TyperCommand(name, short_help=summary) for name, (_, summary) in COMMANDS.items()}
+
+    def get_command(self, ctx: Any, cmd_name: str) -> Any:
+        if cmd_name not in COMMANDS:
+            return None
+        place, summary = COMMANDS[cmd_name]
+        single = typer.Typer(add_completion=False, **_PLAIN)
+        single.command(cmd_name, cls=_Command)(resolve_name(f"{__package__}.{place}"))
+        command = typer.main.get_command(single)
+        command.help = f"{summary}\n\n{command.help}"
+        return command
+
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        width = max(map(len, COMMANDS))
+        for task, commands in TASKS.items():
+            with formatter.section(task):
+                formatter.write_dl([(name.ljust(width), summary) for name, (_, summary) in commands.items()])
+
+    def shell_complete(self, ctx: Any, incomplete: str) -> Any:
+        names = TyperGroup(commands=dict(self.commands), params=self.params, context_settings=self.context_settings)
+        return names.shell_complete(names.make_context(None, [], resilient_parsing=True), incomplete)
+
 
 app = typer.Typer(
-    no_args_is_help=True,
-    # Plain help starts several times faster than Rich's, and suits pipes and narrow terminals.
-    rich_markup_mode=None,
-    pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
+    cls=_LazyGroup, no_args_is_help=True, context_settings={"help_option_names": ["-h", "--help"]}, **_PLAIN
 )
 
 
@@ -38,13 +116,3 @@ def orchestrate(
 
     Example: orchestrate up qwen35-122b
     """
-
-
-_COMMANDS: tuple[Callable[..., None], ...] = (
-    *(init, deploy.up, preview.plan, files.validate, files.list_recipes),
-    *(running.status, running.logs, running.down, deploy.attach, deploy.cancel, deploy.rollback, deploy.check, probe),
-    *(records.history, records.report, records.diff, preview.doctor, preview.pull, explain),
-    *(files.import_recipe, files.schema, autostart, uninstall),
-)
-for command in _COMMANDS:
-    app.command(command.__name__.partition("_")[0])(command)

@@ -1,24 +1,53 @@
 """`init`: looks at the hosts, asks what it cannot see, and writes an inventory."""
 
+import secrets
+import shlex
 import sys
 from collections.abc import Sequence
+from ipaddress import ip_address
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated, Literal
 
 import typer
+from pydantic import JsonValue
 
-from orchestrator.cli.shared import Json, failing_cleanly, note, print_json, say
+from orchestrator.cli.options import Json
+from orchestrator.cli.output import Result, ask, ask_sudo_password, described, note, show
+from orchestrator.config.inventory import Inventory, Node
+from orchestrator.config.load import own_inventories
+from orchestrator.config.lookup import SUFFIXES, config_dir, home_expanded
+from orchestrator.config.rules import inventory_problems
+from orchestrator.config.secrets import read_secrets, save_secret
 from orchestrator.errors import Exit, OrchestrateError, Refusal
-from orchestrator.text import printable
-
-if TYPE_CHECKING:
-    from orchestrator.findings import Finding
-    from orchestrator.nodes.shell import Shell
-    from orchestrator.setup.hosts import Host
-    from orchestrator.setup.services import Service
+from orchestrator.findings import Finding, errors_in
+from orchestrator.model import Value
+from orchestrator.nodes import sudo
+from orchestrator.nodes.shell import Shell
+from orchestrator.remote.root import run_as_root
+from orchestrator.setup import draft
+from orchestrator.setup.hosts import Host, models_folder, visiting
+from orchestrator.setup.services import Service, matching, root_commands, services_on
+from orchestrator.setup.wiring import Topology, wiring_of
 
 _KEY_NAME = "SPARK_API_KEY"
 _LOOPBACK = "127.0.0.1"
+
+
+class Found(Value):
+    name: str
+    kind: str
+    nodes: tuple[str, ...]
+
+
+class Initialised(Result):
+    verdict: Literal["done", "failed"]
+    path: str
+    inventory: dict[str, JsonValue]
+    """Only the keys that the file sets."""
+    topology: Topology
+    services: list[Found]
+    netplan: dict[str, str]
+    findings: list[Finding]
 
 
 def init(
@@ -39,62 +68,46 @@ def init(
     force: Annotated[bool, typer.Option("--force", help="Replace an inventory that exists.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Look at the hosts and write an inventory. In a terminal, it asks what no flag answers.
+    """In a terminal, it asks what no flag answers.
 
     Example: orchestrate init spark-a.local spark-b.local
     """
-    with failing_cleanly(as_json):
-        from orchestrator.setup import draft
-        from orchestrator.setup.hosts import models_folder, visiting
-        from orchestrator.setup.services import services_on
-        from orchestrator.setup.wiring import wiring_of
-
-        path = _target(output, force)
-        _check_flags(listen, models)
-        asking = sys.stdin.isatty() and not as_json
-        with visiting(hosts) as visits:
-            found = [host for host, _ in visits]
-            wiring, services = wiring_of(found), services_on(host.facts for host in found)
-            note(f"{draft.TOPOLOGIES[wiring.topology]}: {', '.join(host.name for host in found)}.")
-            kept, evicted = _sort_services(services, keep or [], evict or [], asking)
-            if listen is None:
-                listen = "0.0.0.0" if asking and _confirm("Should other machines reach the server?") else _LOOPBACK
-            if api_key is None:
-                api_key = _is_exposed(listen)
-                api_key = _confirm("Require an API key?", api_key) if asking else api_key
-            key_name = _KEY_NAME if api_key else None
-            choices = draft.Choices(listen, models or models_folder(found), key_name, kept, evicted)
-            inventory = draft.save(path, draft.render(found, wiring, services, choices))
-            note(f"Wrote {path}.")
-            if api_key:
-                _provide_key()
-            findings = [*wiring.findings, *_allow_root_commands(visits, evicted, sudo_rule, asking)]
-        failed = any(finding.severity == "error" for finding in findings)
-        if as_json:
-            print_json(
-                {
-                    "format": 1,
-                    "verdict": "failed" if failed else "done",
-                    "path": str(path),
-                    "inventory": inventory.model_dump(mode="json", exclude_unset=True),
-                    "topology": wiring.topology,
-                    "services": [{"name": one.name, "kind": one.kind, "nodes": one.nodes} for one in services],
-                    "netplan": wiring.netplans,
-                    "findings": [finding.model_dump() for finding in findings],
-                }
-            )
-        else:
-            for name, text in wiring.netplans.items():
-                say(f"# netplan for {name}\n{text}")
-            for finding in findings:
-                say(f"{finding.severity}: {finding.message}\n  fix: {finding.fix}")
-            say(f"Next: orchestrate doctor{_inventory_flag(path)}")
-        raise typer.Exit(Exit.FAILED if failed else Exit.DONE)
+    path = _target(output, force)
+    _check_flags(listen, models)
+    asking = sys.stdin.isatty() and not as_json
+    with visiting(hosts) as visits:
+        found = [host for host, _ in visits]
+        wiring, services = wiring_of(found), services_on(host.facts for host in found)
+        note(f"{draft.TOPOLOGIES[wiring.topology]}: {', '.join(host.name for host in found)}.")
+        kept, evicted = _sort_services(services, keep or [], evict or [], asking)
+        if listen is None:
+            listen = "0.0.0.0" if asking and ask("Should other machines reach the server?") else _LOOPBACK
+        if api_key is None:
+            api_key = not ip_address(listen).is_loopback
+            api_key = ask("Require an API key?", api_key) if asking else api_key
+        key_name = _KEY_NAME if api_key else None
+        choices = draft.Choices(listen, models or models_folder(found), key_name, kept, evicted)
+        inventory = draft.save(path, draft.render(found, wiring, services, choices))
+        note(f"Wrote {path}.")
+        if api_key:
+            _provide_key()
+        findings = [*wiring.findings, *_allow_root_commands(visits, evicted, sudo_rule, asking)]
+    failed = errors_in(findings)
+    result = Initialised(
+        verdict="failed" if failed else "done",
+        path=str(path),
+        inventory=inventory.model_dump(mode="json", exclude_unset=True),
+        topology=wiring.topology,
+        services=[Found(name=one.name, kind=one.kind, nodes=one.nodes) for one in services],
+        netplan=wiring.netplans,
+        findings=findings,
+    )
+    netplans = [f"# netplan for {name}\n{text}" for name, text in wiring.netplans.items()]
+    show(result, as_json, *netplans, *described(findings), f"Next: orchestrate doctor{_inventory_flag(path)}")
+    raise typer.Exit(Exit.FAILED if failed else Exit.DONE)
 
 
 def _target(output: str, force: bool) -> Path:
-    from orchestrator.config.lookup import SUFFIXES, config_dir, home_expanded
-
     is_path = "/" in output or output.lower().endswith(SUFFIXES)
     path = home_expanded(output).absolute() if is_path else config_dir() / "inventories" / f"{output}.yaml"
     if path.is_dir() or not output:
@@ -105,48 +118,21 @@ def _target(output: str, force: bool) -> Path:
 
 
 def _check_flags(listen: str | None, models: str | None) -> None:
-    from orchestrator.config.inventory import Inventory, Node
-    from orchestrator.config.rules import inventory_problems
-
     listen = _LOOPBACK if listen is None else listen
     for problem in inventory_problems(Inventory(version=1, nodes=(Node(name="head"),), listen=listen, models=models)):
         raise Refusal(f"--{problem.path[0]}: {problem.message}", problem.fix, code="bad_usage")
 
 
-def _is_exposed(listen: str) -> bool:
-    from ipaddress import ip_address
-
-    return not ip_address(listen).is_loopback
-
-
-def _confirm(question: str, default: bool = True) -> bool:
-    try:
-        return typer.confirm(printable(question), default, err=True)
-    except typer.Abort:
-        raise KeyboardInterrupt from None
-
-
-def ask_sudo_password() -> str:
-    from getpass import getpass
-
-    try:
-        return getpass("sudo password on the nodes: ")
-    except EOFError:
-        raise KeyboardInterrupt from None
-
-
 def _sort_services(
-    services: "Sequence[Service]", keep: Sequence[str], evict: Sequence[str], asking: bool
-) -> "tuple[list[Service], list[Service]]":
+    services: Sequence[Service], keep: Sequence[str], evict: Sequence[str], asking: bool
+) -> tuple[list[Service], list[Service]]:
     """Those to keep and those to evict. One that nobody speaks for is left to the rules of `up`."""
-    from orchestrator.setup.services import matching
-
     kept = matching(services, keep)
     evicted = [service for service in matching(services, evict) if service not in kept]
     for service in services:
         note(f"Found {service}.")
         if asking and service not in kept + evicted:
-            if _confirm("  Keep it running beside your models?", default=False):
+            if ask("  Keep it running beside your models?", default=False):
                 kept.append(service)
             elif service.is_managed_server:
                 evicted.append(service)
@@ -154,10 +140,6 @@ def _sort_services(
 
 
 def _provide_key() -> None:
-    import secrets
-
-    from orchestrator.config.secrets import read_secrets, save_secret
-
     if read_secrets([_KEY_NAME]):
         note(f"The API key is the {_KEY_NAME} that you already have.")
     else:
@@ -165,13 +147,8 @@ def _provide_key() -> None:
 
 
 def _allow_root_commands(
-    visits: "Sequence[tuple[Host, Shell]]", evicted: "Sequence[Service]", wanted: bool | None, asking: bool
-) -> "list[Finding]":
-    from orchestrator.findings import Finding
-    from orchestrator.nodes import sudo
-    from orchestrator.remote.root import run_as_root
-    from orchestrator.setup.services import root_commands
-
+    visits: Sequence[tuple[Host, Shell]], evicted: Sequence[Service], wanted: bool | None, asking: bool
+) -> list[Finding]:
     needs = [(host.facts, shell, root_commands(host.facts, evicted)) for host, shell in visits if host.facts.uid]
     if not wanted:
         needs = [need for need in needs if not all(sudo.allowed(need[0], argv) for argv in need[2])]
@@ -179,7 +156,7 @@ def _allow_root_commands(
         note(f"To free memory unattended, {sudo.RULE_FILE} would hold:")
         for facts, _, commands in needs:
             note(f"  on {facts.node}: {sudo.rule(facts.user, commands)}")
-        wanted = wanted or _confirm("Install it?")
+        wanted = wanted or ask("Install it?")
     findings = []
     for facts, shell, commands in needs:
         fix = sudo.how_to_allow(facts, commands)
@@ -199,9 +176,5 @@ def _allow_root_commands(
 
 
 def _inventory_flag(path: Path) -> str:
-    import shlex
-
-    from orchestrator.config.load import own_inventories
-
     is_lone = [one.resolve() for one in own_inventories().values()] == [path.resolve()]
     return "" if is_lone else f" -i {shlex.quote(str(path))}"

@@ -1,12 +1,15 @@
-"""`orchestrate probe`: the readiness probes against any server, with no inventory."""
+"""`probe`: the readiness probes against any server, with no inventory."""
 
 import os
 from typing import Annotated
 
 import typer
 
-from orchestrator.cli.shared import Json, console, failing_cleanly, note, print_json
+from orchestrator.cli.options import Json
+from orchestrator.cli.output import note, show
 from orchestrator.errors import Exit, Refusal
+from orchestrator.readiness import api
+from orchestrator.reports.outline import readiness_outline
 
 _EXITS = {"ready": Exit.DONE, "not_ready": Exit.FAILED, "inconclusive": Exit.INCONCLUSIVE}
 
@@ -32,31 +35,20 @@ def probe(
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Check that any OpenAI-compatible server really works.
-
-    Example: orchestrate probe spark-a.local:8000 --thinking on --require tools
-    """
-    with failing_cleanly(as_json):
-        from orchestrator.readiness import api
-
-        if api_key_env is not None and not os.environ.get(api_key_env):
-            # The name is not repeated, in case it is the key itself.
-            raise Refusal("--api-key-env names no variable that is set.", "Export the key first.", code="bad_key")
-        readiness = api.probe(
-            url,
-            model=model,
-            api_key=os.environ[api_key_env] if api_key_env else None,
-            thinking=thinking,
-            require=",".join(require or ()),
-            timeout=timeout,
-            progress=note,
-            budget=budget,
-            inline_reasoning=inline_reasoning or None,
-        )
-        if as_json:
-            print_json(readiness.model_dump(mode="json"))
-        else:
-            from orchestrator.reports.terminal import render_readiness
-
-            console().print(render_readiness(readiness))
+    """Example: orchestrate probe spark-a.local:8000 --thinking on --require tools"""
+    if api_key_env is not None and not os.environ.get(api_key_env):
+        # The name is not repeated, in case it is the key itself.
+        raise Refusal("--api-key-env names no variable that is set.", "Export the key first.", code="bad_key")
+    readiness = api.probe(
+        url,
+        model=model,
+        api_key=os.environ[api_key_env] if api_key_env else None,
+        thinking=thinking,
+        require=",".join(require or ()),
+        timeout=timeout,
+        progress=note,
+        budget=budget,
+        inline_reasoning=inline_reasoning or None,
+    )
+    show(readiness, as_json, page=readiness_outline(readiness, full=False))
     raise typer.Exit(_EXITS[readiness.verdict])

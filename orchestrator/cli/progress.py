@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from orchestrator.cli.shared import console, note
+from orchestrator.cli.output import console, note
 from orchestrator.records.events import Emit, Event
 from orchestrator.text import duration, printable
 
@@ -31,7 +31,7 @@ class _PlainLines:
         self._shown: dict[tuple[str, str], float] = {}
 
     def __call__(self, event: Event) -> None:
-        key, now = (event.subject, event.text.partition(":")[0]), time.monotonic()
+        key, now = (event.subject, event.stage or event.text), time.monotonic()
         ticking = event.kind == "rank" or (event.kind == "transfer" and event.done < event.total)
         if not (ticking and key in self._shown and now - self._shown[key] < _PLAIN_REPEAT_SECONDS):
             self._shown[key] = now
@@ -78,7 +78,7 @@ def showing_progress() -> Iterator[Emit]:
     if not sys.stderr.isatty():
         yield _PlainLines()
         return
-    from rich.live import Live
+    from rich.live import Live  # Rich loads only in a terminal, and after the login has begun.
 
     rows = _LiveRows()
     with Live(rows, console=rows.console, transient=True, refresh_per_second=4, redirect_stdout=False):

@@ -1,11 +1,41 @@
 """The commands that read recorded rollouts."""
 
+from datetime import datetime
 from typing import Annotated
 
 import typer
 
-from orchestrator.cli.shared import Deployment, InventoryOption, Json, console, failing_cleanly, print_json, say
+from orchestrator.cli.connection import at_head
+from orchestrator.cli.options import Deployment, InventoryOption, Json
+from orchestrator.cli.output import Result, say, show, warn
 from orchestrator.errors import Refusal
+from orchestrator.findings import Finding
+from orchestrator.model import Value
+from orchestrator.operations import history as recorded
+from orchestrator.records.report import Trigger, Verdict
+from orchestrator.reports.diff import diff_outline
+from orchestrator.reports.html import render_html
+from orchestrator.reports.markdown import render_markdown
+from orchestrator.reports.outline import history_outline, report_outline
+
+
+class Row(Value):
+    """The part of a report that `history` gives."""
+
+    number: int
+    deployment: str
+    verdict: Verdict
+    summary: str
+    trigger: Trigger
+    user: str
+    started: datetime
+    seconds: float
+    restarted: bool
+
+
+class History(Result):
+    rollouts: list[Row]
+    findings: list[Finding]
 
 
 def history(
@@ -14,24 +44,12 @@ def history(
     limit: Annotated[int, typer.Option("-n", "--limit", min=1, help="How many to show.")] = 100,
     as_json: Json = False,
 ) -> None:
-    """List the recorded rollouts, newest first.
-
-    Example: orchestrate history -n 10
-    """
-    with failing_cleanly(as_json):
-        from orchestrator.cli import connection
-        from orchestrator.operations.history import history as read_history
-        from orchestrator.reports.terminal import render_history
-
-        with connection.at_head(inventory) as head:
-            reports, damaged = head.call(read_history, deployment, limit)
-        connection.warn(damaged)
-        if as_json:
-            keys = {"number", "deployment", "verdict", "summary", "trigger", "user", "started", "seconds", "restarted"}
-            rows = [found.model_dump(mode="json", include=keys) for found in reports]
-            print_json({"format": 1, "rollouts": rows, "findings": [problem.model_dump() for problem in damaged]})
-        else:
-            console().print(render_history(reports))
+    """Example: orchestrate history -n 10"""
+    with at_head(inventory) as head:
+        reports, damaged = head.call(recorded.history, deployment, limit)
+    warn(damaged)
+    rows = [Row.model_validate(found, from_attributes=True) for found in reports]
+    show(History(rollouts=rows, findings=damaged), as_json, page=history_outline(reports))
 
 
 def report(
@@ -41,33 +59,16 @@ def report(
     html: Annotated[bool, typer.Option("--html", help="Print it as one self-contained page.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Show a rollout's whole report.
-
-    Example: orchestrate report 12 --html > report.html
-    """
-    with failing_cleanly(as_json):
-        from orchestrator.cli import connection
-        from orchestrator.operations.history import report as read_report
-
-        if markdown + html + as_json > 1:
-            raise Refusal("Choose one of --markdown, --html and --json.", code="usage")
-        with connection.at_head(inventory) as head:
-            found, damaged = head.call(read_report, number)
-        connection.warn(damaged)
-        if as_json:
-            print_json(found.model_dump(mode="json"))
-        elif html:
-            from orchestrator.reports.html import render_html
-
-            say(render_html(found))
-        elif markdown:
-            from orchestrator.reports.markdown import render_markdown
-
-            say(render_markdown(found))
-        else:
-            from orchestrator.reports.terminal import render_report
-
-            console().print(render_report(found, full=True))
+    """Example: orchestrate report 12 --html > report.html"""
+    if markdown + html + as_json > 1:
+        raise Refusal("Choose one of --markdown, --html and --json.", code="usage")
+    with at_head(inventory) as head:
+        found, damaged = head.call(recorded.report, number)
+    warn(damaged)
+    if html or markdown:
+        say(render_html(found) if html else render_markdown(found))
+    else:
+        show(found, as_json, page=report_outline(found, full=True))
 
 
 def diff(
@@ -76,18 +77,7 @@ def diff(
     inventory: InventoryOption = None,
     as_json: Json = False,
 ) -> None:
-    """Show what changed between two rollouts: settings, findings and speed.
-
-    Example: orchestrate diff 11 12
-    """
-    with failing_cleanly(as_json):
-        from orchestrator.cli import connection
-        from orchestrator.operations.history import diff as read_diff
-        from orchestrator.reports.terminal import render_diff
-
-        with connection.at_head(inventory) as head:
-            changes = head.call(read_diff, first, second)
-        if as_json:
-            print_json(changes.model_dump(mode="json"))
-        else:
-            console().print(render_diff(changes))
+    """Example: orchestrate diff 11 12"""
+    with at_head(inventory) as head:
+        changes = head.call(recorded.diff, first, second)
+    show(changes, as_json, page=diff_outline(changes))

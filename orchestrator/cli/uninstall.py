@@ -1,11 +1,22 @@
-"""The command that takes the tool off the nodes."""
+"""`uninstall`: takes the tool off the nodes."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
-from orchestrator.cli.shared import InventoryOption, Json, Yes, failing_cleanly, note, print_json, say
+from orchestrator.cli.connection import whoami
+from orchestrator.cli.options import InventoryOption, Json, Yes
+from orchestrator.cli.output import Result, ask_sudo_password, can_ask, note, refuse_unless_agreed, show
+from orchestrator.config.load import load_inventory
 from orchestrator.errors import Refusal
+from orchestrator.remote.head import connect
+from orchestrator.setup import uninstall as removal
+
+
+class Uninstalled(Result):
+    verdict: Literal["done"] = "done"
+    removed: dict[str, list[str]]
+    """By node."""
 
 
 def uninstall(
@@ -17,34 +28,22 @@ def uninstall(
     yes: Yes = False,
     as_json: Json = False,
 ) -> None:
-    """Stop every deployment, and remove what orchestrate put on the nodes. Models and records stay unless asked.
+    """Models and records stay unless asked.
 
     Example: orchestrate uninstall --records
     """
-    with failing_cleanly(as_json):
-        from orchestrator.cli import connection
-        from orchestrator.cli.init import ask_sudo_password
-        from orchestrator.config.load import load_inventory
-        from orchestrator.remote.head import connect
-        from orchestrator.setup import uninstall as removal
-
-        chosen, model_names = load_inventory(inventory), []
-        if models:
-            with connect(chosen, note) as head:
-                model_names = head.call(removal.recorded_models)
-        with removal.finding(chosen, records, model_names) as found:
-            names = {node.facts.node: node.names for node in found}
-            for node, listed in names.items():
-                note("\n  ".join([f"To remove from {node}:", *(listed or ["nothing"])]))
-            if any(names.values()):
-                if not yes and not connection.can_ask():
-                    raise Refusal("Nothing was changed.", "Pass --yes to remove these.", code="not_confirmed")
-                if not yes:
-                    connection.confirm("Remove these?")
-                removal.uninstall(
-                    chosen, found, connection.whoami(), ask_sudo_password if connection.can_ask() else None, note
-                )
-        if as_json:
-            print_json({"format": 1, "verdict": "done", "removed": names})
-        else:
-            say(f"Uninstalled from {', '.join(names)}.")
+    chosen, model_names = load_inventory(inventory), []
+    if models:
+        with connect(chosen, note) as head:
+            model_names = head.call(removal.recorded_models)
+    with removal.finding(chosen, records, model_names) as found:
+        names = {node.facts.node: node.names for node in found}
+        for node, listed in names.items():
+            note("\n  ".join([f"To remove from {node}:", *(listed or ["nothing"])]))
+        if any(names.values()):
+            if not yes and not can_ask():
+                raise Refusal("Nothing was changed.", "Pass --yes to remove these.", code="not_confirmed")
+            if not yes:
+                refuse_unless_agreed("Remove these?")
+            removal.uninstall(chosen, found, whoami(), ask_sudo_password if can_ask() else None, note)
+    show(Uninstalled(removed=names), as_json, f"Uninstalled from {', '.join(names)}.")

@@ -12,6 +12,8 @@ class Event(Value):
     text: str
     subject: str = ""
     """The rank or node that it concerns."""
+    stage: str = ""
+    """How far a rank has come, without the detail that `text` adds. Older records lack it."""
     seconds: float = 0
     """Since the rollout started."""
     done: int = 0

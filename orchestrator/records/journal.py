@@ -42,7 +42,7 @@ class Journal:
         if self._open.get(rank, ("", 0))[0] != name:
             self._close([rank])
             self._open[rank] = (name, self.seconds)
-        self.emit(Event(kind="rank", subject=rank, text=f"{name}: {detail}" if detail else name))
+        self.emit(Event(kind="rank", subject=rank, stage=name, text=f"{name}: {detail}" if detail else name))
 
     def _close(self, keys: list[str]) -> None:
         for key in keys:

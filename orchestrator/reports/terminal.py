@@ -4,17 +4,13 @@ Lines are laid out here and not by Rich's tables, which pad to their width and c
 """
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from rich.cells import cell_len
-from rich.console import Console, ConsoleOptions, RenderableType, RenderResult
+from rich.console import Console, ConsoleOptions, RenderResult
 from rich.text import Text
 
-from orchestrator.findings import Finding
-from orchestrator.records.report import Report
-from orchestrator.reports import outline
 from orchestrator.reports.blocks import (
     Badge,
     Block,
@@ -29,11 +25,7 @@ from orchestrator.reports.blocks import (
     Verbatim,
     plain,
 )
-from orchestrator.results import Readiness
 from orchestrator.text import duration, printable
-
-if TYPE_CHECKING:
-    from orchestrator.reports.diff import Diff
 
 _STYLES = {"good": "bold green", "bad": "bold red", "warn": "bold yellow", "quiet": "bold blue"}
 _NARROWEST_COLUMN = 18
@@ -41,30 +33,8 @@ _LONGEST_BAR = 40
 _SHELL_WORD = re.compile(r"""(?:[^\s'"\\]|\\.|'[^']*+'|"(?:[^"\\]|\\.)*+")++""")
 
 
-def render_report(report: Report, *, full: bool) -> RenderableType:
-    return _Page(outline.report_outline(report, full=full))
-
-
-def render_readiness(readiness: Readiness, *, full: bool = False) -> RenderableType:
-    return _Page(outline.readiness_outline(readiness, full=full))
-
-
-def render_findings(findings: Iterable[Finding]) -> RenderableType:
-    return _Page(outline.finding_items(findings))
-
-
-def render_history(reports: Iterable[Report]) -> RenderableType:
-    return _Page(outline.history_outline(reports))
-
-
-def render_diff(diff: "Diff") -> RenderableType:
-    from orchestrator.reports.diff import diff_outline
-
-    return _Page(diff_outline(diff))
-
-
 @dataclass(frozen=True)
-class _Page:
+class Page:
     blocks: Sequence[Block]
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:

@@ -5,30 +5,69 @@ import sys
 from pathlib import Path
 
 import pytest
-from typer.main import get_command
+from typer.testing import CliRunner
 
-from orchestrator.cli.app import app
+from orchestrator.cli.app import COMMANDS, app
 
 ROOT = Path(__file__).parents[2]
-COMMANDS = get_command(app).commands
+SLOW = {"pydantic", "yaml", "paramiko", "httpx", "jinja2"}
 
 
-def test_help_imports_nothing_slow():
-    done = subprocess.run(
-        [sys.executable, "-X", "importtime", "-m", "orchestrator", "-h"], capture_output=True, text=True
-    )
-    assert "typer" in done.stderr
-    assert not re.findall(r"\| +(pydantic|yaml|paramiko|httpx|jinja2|rich\.console)$", done.stderr, re.MULTILINE)
+def run(*words, **env):
+    """What the command prints, and the modules that it loads."""
+    script = "import atexit, sys; atexit.register(lambda: print(*sys.modules, file=sys.stderr))\n"
+    script += "import orchestrator.__main__"
+    done = subprocess.run([sys.executable, "-c", script, *words], env=os.environ | env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout, set(done.stderr.split())
+
+
+def complete(line):
+    return run(_ORCHESTRATE_COMPLETE="complete_bash", COMP_WORDS=line, COMP_CWORD=str(len(line.split()) - 1))
+
+
+def assert_loads_no_command(modules):
+    assert {name for name in modules if name.startswith("orchestrator.cli.")} == {"orchestrator.cli.app"}
+    assert not modules & SLOW
+
+
+def test_help_groups_the_commands_and_loads_none():
+    text, modules = run("-h")
+    assert_loads_no_command(modules)
+    assert "rich.console" not in modules
+    assert re.findall(r"^  (\w+)  +[A-Z]", text, re.MULTILINE) == list(COMMANDS)
+    assert re.search(r"^Deploy:\n(  .*\n)*  up ", text, re.MULTILINE)
 
 
 @pytest.mark.parametrize("name", COMMANDS)
-def test_every_command_has_an_example_and_is_in_the_manual(name):
-    assert re.search(rf"Examples?:.*orchestrate {name}\b", COMMANDS[name].help, re.DOTALL)
+def test_every_command_has_a_summary_and_an_example_and_is_in_the_manual(name):
+    text = " ".join(CliRunner().invoke(app, [name, "-h"]).stdout.split())
+    assert COMMANDS[name][1] in text
+    assert re.search(rf"Example:.*orchestrate {name}\b", text)
     assert f"`{name}" in (ROOT / "docs/commands.md").read_text()
 
 
-def test_completion_knows_recipe_names(tmp_path):
-    env = {"_ORCHESTRATE_COMPLETE": "complete_bash", "COMP_WORDS": "orchestrate up qwen35", "COMP_CWORD": "2"}
-    command = [sys.executable, "-m", "orchestrator"]
-    done = subprocess.run(command, env=os.environ | env, cwd=tmp_path, capture_output=True, text=True)
-    assert "qwen35-122b" in done.stdout.split()
+@pytest.mark.parametrize("name", ["status", "up"])
+def test_slow_modules_wait_until_the_login_has_begun(name):
+    assert not run(name, "-h")[1] & {
+        "rich.console",
+        "orchestrator.operations.status",
+        "orchestrator.operations.preview",
+    }
+
+
+def test_a_typo_gets_a_suggestion():
+    result = CliRunner().invoke(app, ["staus"])
+    assert result.exit_code == 2 and "Did you mean 'status'?" in result.stderr
+
+
+def test_completing_a_command_loads_none():
+    text, modules = complete("orchestrate d")
+    assert sorted(text.split()) == ["diff", "doctor", "down"]
+    assert_loads_no_command(modules)
+
+
+def test_completion_knows_options_and_recipe_names():
+    assert complete("orchestrate --he")[0].split() == ["--help"]
+    assert complete("orchestrate up --no")[0].split() == ["--no-rollback"]
+    assert "qwen35-122b" in complete("orchestrate up qwen35")[0].split()

@@ -1,7 +1,6 @@
 from orchestrator.config.spec import Spec
 from orchestrator.findings import Finding
-from orchestrator.reports.diff import Diff, diff_rollouts
-from orchestrator.reports.terminal import render_diff
+from orchestrator.reports.diff import Diff, diff_outline, diff_rollouts
 from tests.reports.samples import report
 from tests.reports.test_render import shown
 
@@ -20,7 +19,7 @@ def spec(*, args, image="sha256:a", patch="YQ==", address="192.0.2.10"):
 
 def test_the_same_rollout_differs_in_nothing():
     diff = diff_rollouts(report(), spec(args={}), report(), spec(args={}))
-    assert diff.settings == diff.findings == () and shown(render_diff(diff)).count("The same.") == 2
+    assert diff.settings == diff.findings == () and shown(diff_outline(diff)).count("The same.") == 2
 
 
 def test_settings_findings_and_speed():
@@ -50,7 +49,7 @@ def test_settings_findings_and_speed():
         ("gone", "reasoning_leaked"),
     ]
     assert Diff.model_validate_json(diff.model_dump_json()) == diff
-    rows = [" ".join(line.split()) for line in shown(render_diff(diff)).splitlines()]
+    rows = [" ".join(line.split()) for line in shown(diff_outline(diff)).splitlines()]
     assert {"args.enforce-eager (not set) true", "decoding 24.6 tokens/s 12.3 tokens/s -50%", "evict 22 s -"} <= set(
         rows
     )

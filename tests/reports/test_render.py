@@ -14,9 +14,11 @@ from rich.cells import cell_len
 from rich.console import Console
 
 from orchestrator.records.report import Phase, Report
+from orchestrator.reports import terminal
 from orchestrator.reports.html import render_html
 from orchestrator.reports.markdown import render_markdown
-from orchestrator.reports.terminal import fold_command, render_history, render_readiness, render_report
+from orchestrator.reports.outline import history_outline, readiness_outline, report_outline
+from orchestrator.reports.terminal import fold_command
 from orchestrator.text import printable
 from tests.reports.samples import CURL, report, report_saying
 
@@ -59,9 +61,9 @@ MARKUP += [
 HOSTILE = st.lists(st.sampled_from(MARKUP) | st.text(max_size=2), min_size=1, max_size=8).map("".join).filter(str.strip)
 
 
-def shown(renderable, width=10_000, stream=None):
+def shown(blocks, width=10_000, stream=None):
     stream = stream or io.StringIO()
-    Console(file=stream, width=width).print(renderable)
+    Console(file=stream, width=width).print(terminal.Page(blocks))
     stream.seek(0)
     return stream.read()
 
@@ -84,7 +86,7 @@ def markdown_page(value):
 
 
 RENDERINGS = {
-    "terminal": lambda value: shown(render_report(value, full=True)),
+    "terminal": lambda value: shown(report_outline(value, full=True)),
     "markdown": lambda value: markdown_page(value).text,
     "html": lambda value: Page(render_html(value).partition("<body>")[2]).text,
 }
@@ -111,13 +113,13 @@ def test_empty_sections_are_left_out(form):
 
 
 def test_the_short_report_leaves_out_the_detail():
-    text = shown(render_report(report(), full=False))
+    text = shown(report_outline(report(), full=False))
     assert all(fact in text for fact in ("systemctl start", "not possible", "watch", "24.6", "It answers again"))
     assert not any(fact in text for fact in ("sha256", "loading weights", "Two and three"))
 
 
 def test_the_arms_stand_side_by_side():
-    rows = [line.split() for line in shown(render_readiness(report().readiness), 80).splitlines()]
+    rows = [line.split() for line in shown(readiness_outline(report().readiness, full=False), 80).splitlines()]
     at = rows.index(["Arm", "Finish", "Tokens", "Reasoning", "Answer"])
     assert rows[at + 1 : at + 4] == [
         ["40", "tokens", "length", "40", "14", "chars", "none"],
@@ -128,15 +130,15 @@ def test_the_arms_stand_side_by_side():
 
 @pytest.mark.parametrize("width", [40, 60, 120, 10_000])
 def test_no_width_pads_or_loses_text(width):
-    for renderable in (render_report(report(), full=True), render_history([report(), report(number=13)])):
-        text = shown(renderable, width)
+    for blocks in (report_outline(report(), full=True), history_outline([report(), report(number=13)])):
+        text = shown(blocks, width)
         assert all(line == line.rstrip() and cell_len(line) <= min(width, 220) for line in text.splitlines())
         assert "Theserveranswers,butitsreasoningleaksintothecontent." in "".join(text.split())
-    assert "9ab3" * 16 in "".join(shown(render_report(report(), full=True), width).split())
+    assert "9ab3" * 16 in "".join(shown(report_outline(report(), full=True), width).split())
 
 
 def test_an_ascii_terminal_gets_ascii_bars():
-    assert "###" in shown(render_report(report(), full=True), 80, io.TextIOWrapper(io.BytesIO(), "ascii"))
+    assert "###" in shown(report_outline(report(), full=True), 80, io.TextIOWrapper(io.BytesIO(), "ascii"))
 
 
 @given(st.lists(st.text(st.sampled_from("ab '\"\\$#\n界"), max_size=50), min_size=1, max_size=6), st.integers(30, 90))
@@ -151,7 +153,7 @@ def test_a_folded_command_means_the_same_to_a_shell(words, width):
 @FEWER
 @given(HOSTILE)
 def test_outside_text_stays_text_in_a_terminal(text):
-    output = shown(render_report(report_saying(text), full=True), 60)
+    output = shown(report_outline(report_saying(text), full=True), 60)
     assert output == printable(output) and "".join(printable(text).split()) in "".join(output.split())
 
 

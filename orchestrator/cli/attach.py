@@ -1,0 +1,32 @@
+"""The commands about the rollout under way."""
+
+from orchestrator.cli.connection import at_head
+from orchestrator.cli.following import finish, follow
+from orchestrator.cli.options import InventoryOption, Json
+from orchestrator.cli.output import note, show, warn
+from orchestrator.errors import Refusal
+from orchestrator.operations import history, submit
+from orchestrator.records.lock import rollout_under_way
+
+
+def attach(inventory: InventoryOption = None, as_json: Json = False) -> None:
+    """If it has ended meanwhile, show how.
+
+    Example: orchestrate attach
+    """
+    with at_head(inventory) as head:
+        if number := head.call(rollout_under_way):
+            finish(head, follow(head, number), as_json)
+        report, damaged = head.call(history.report, None)
+        warn(damaged)
+        note("No rollout is under way. This is how the last one ended.")
+        finish(head, report, as_json)
+
+
+def cancel(inventory: InventoryOption = None, as_json: Json = False) -> None:
+    """Example: orchestrate cancel"""
+    with at_head(inventory) as head:
+        if not (number := head.call(submit.cancel)):
+            raise Refusal("No rollout is under way.", "`orchestrate down` stops what runs.", code="not_running")
+        report = follow(head, number)
+    show(report, as_json, f"Rollout {number} of {report.deployment}: {report.summary}")

@@ -1,0 +1,33 @@
+"""`down`: stops a deployment."""
+
+from typing import Annotated
+
+import typer
+
+from orchestrator.cli.connection import at_head, whoami
+from orchestrator.cli.options import Deployment, InventoryOption, Json
+from orchestrator.cli.output import Result, show, warn
+from orchestrator.errors import Exit
+from orchestrator.findings import Finding
+from orchestrator.operations.down import down as stop
+
+
+class Down(Result):
+    stopped: list[str]
+    findings: list[Finding]
+
+
+def down(
+    deployment: Deployment = None,
+    inventory: InventoryOption = None,
+    everything: Annotated[bool, typer.Option("--all", help="Stop every deployment.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Example: orchestrate down qwen35-122b"""
+    with at_head(inventory) as head:
+        head.ensure_workers()
+        stopped, problems = head.call(stop, head.inventory, deployment, everything, whoami())
+    warn(problems)
+    summary = f"Stopped {', '.join(stopped)}." if stopped else "Nothing was running."
+    show(Down(stopped=stopped, findings=problems), as_json, summary)
+    raise typer.Exit(Exit.FAILED if problems else Exit.DONE)
