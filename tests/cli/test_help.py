@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 from orchestrator.cli.app import COMMANDS, app
 
 ROOT = Path(__file__).parents[2]
-SLOW = {"pydantic", "yaml", "paramiko", "httpx", "jinja2"}
+SLOW = {"pydantic", "yaml", "paramiko", "httpx", "jinja2", "rich.console"}
 
 
 def run(*words, **env):
@@ -28,13 +28,12 @@ def complete(line):
 
 def assert_loads_no_command(modules):
     assert {name for name in modules if name.startswith("orchestrator.cli.")} == {"orchestrator.cli.app"}
-    assert not modules & SLOW
 
 
 def test_help_groups_the_commands_and_loads_none():
     text, modules = run("-h")
     assert_loads_no_command(modules)
-    assert "rich.console" not in modules
+    assert not modules & SLOW
     assert re.findall(r"^  (\w+)  +[A-Z]", text, re.MULTILINE) == list(COMMANDS)
     assert re.search(r"^Deploy:\n(  .*\n)*  up ", text, re.MULTILINE)
 
