@@ -80,5 +80,5 @@ if __name__ == "__main__":
         if "--lab" in sys.argv:
             from tests.released.in_lab import capture_in_lab
 
-            save("outcomes_on_nodes", capture_in_lab(Path(unpacked)))
+            save("keys_on_nodes", capture_in_lab(Path(unpacked)))
         capture(Path(unpacked), Path(home))

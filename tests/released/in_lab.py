@@ -65,7 +65,8 @@ def run_the_other_commands(install):
 
 def _archive_state(lab):
     def anonymous(entry):
-        return None if entry.name.endswith(".reserve") else entry.replace(uid=0, gid=0, uname="", gname="", mtime=0)
+        bare = entry.replace(uid=0, gid=0, uname="", gname="", mtime=0, deep=False)
+        return None if entry.name.endswith(".reserve") else bare
 
     with tarfile.open(STATE_ARCHIVE, "w:xz") as archive:
         for name in _STORED:

@@ -77,8 +77,7 @@ class User:
     def __init__(self, folder):
         self.work, self.state = Path(shutil.copytree(SAMPLES, folder / "work")), folder / "state"
         self.state.mkdir()
-        if STATE_ARCHIVE.exists():
-            subprocess.run(["tar", "-xf", STATE_ARCHIVE, "-C", self.state, "--no-same-owner"], check=True)
+        subprocess.run(["tar", "-xf", STATE_ARCHIVE, "-C", self.state, "--no-same-owner"], check=True)
         unset = dict.fromkeys(("XDG_CONFIG_HOME", "ORCHESTRATE_INVENTORY", "ORCHESTRATE_API_KEY"))
         self.env = {"HOME": str(folder), "ORCHESTRATE_STATE": str(self.state), **unset}
 
@@ -97,7 +96,7 @@ def outcome(user, line, url):
     printed = printed_json(line.split(), done.stdout)
     fields = printed if isinstance(printed, dict) else {}
     named = {key: fields[key] for key in ("format", "verdict") if key in fields}
-    errors = [finding["code"] for finding in fields.get("findings", ()) if finding["severity"] == "error"]
+    errors = [finding["code"] for finding in fields.get("findings", ()) if finding.get("severity") == "error"]
     return {"exit": done.exit_code, **named, "headline": errors[:1], "keys": shape(printed)}
 
 
