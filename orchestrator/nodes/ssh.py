@@ -1,4 +1,4 @@
-"""The shell of another machine: one fabric connection, with a raw channel for each command.
+"""The shell of another machine: one fabric connection, with a raw paramiko channel for each command.
 
 Fabric's own `run` forwards stdin a character at a time, keeps all output in memory and splits multi-byte characters.
 """
@@ -23,11 +23,13 @@ from paramiko.auth_strategy import AuthFailure, AuthSource, AuthStrategy, InMemo
 from orchestrator.errors import Refusal
 from orchestrator.nodes.openssh import KnownKeys, SshSettings, certified_keys, known_keys, login_command
 from orchestrator.nodes.shell import Channel, NoAnswer, Shell
+from orchestrator.waiting import poll
 
 logging.getLogger("paramiko").addHandler(logging.NullHandler())
 
 _LINK_ERRORS = (OSError, EOFError, paramiko.SSHException)
 _DEAD_PEER_SECONDS = 20
+_FREE_SESSION_SECONDS = 20
 _KEPT_ERRORS = 64 * 1024
 
 
@@ -42,22 +44,19 @@ class SshShell(Shell):
     def start(self, argv: Sequence[str]) -> Channel:
         transport = self._transport()
         try:
-            channel = transport.open_session(timeout=_DEAD_PEER_SECONDS)
-            # Paramiko waits for the reply to an exec request without a limit.
-            watchdog = threading.Timer(_DEAD_PEER_SECONDS, transport.close)
-            watchdog.daemon = True
-            watchdog.start()
-            try:
+            channel = poll(lambda: _new_session(transport), deadline=_FREE_SESSION_SECONDS)
+            if not channel:
+                raise NoAnswer(self.node, "sshd refuses another command", "Raise `MaxSessions` in its sshd_config.")
+            with _closed_if_silent(transport):
                 channel.exec_command(shlex.join(argv))
-            finally:
-                watchdog.cancel()
         except _LINK_ERRORS as error:
-            self.close()
-            raise NoAnswer(self.node, f"the SSH connection was lost ({error})") from None
+            reason = "sshd would not start a command" if transport.is_active() else "the SSH connection was lost"
+            raise NoAnswer(self.node, f"{reason} ({error})") from None
         return _SshChannel(self.node, channel)
 
     @contextmanager
     def reach(self, host: str, port: int) -> Iterator[tuple[str, int]]:
+        # Fabric's `forward_local` cannot take a free port, and stops for good at the first refused connection.
         def accept() -> None:
             with suppress(OSError):
                 while True:
@@ -138,6 +137,30 @@ class SshShell(Shell):
         self._connection = connection
         transport: paramiko.Transport = connection.transport
         return transport
+
+
+def _new_session(transport: paramiko.Transport) -> paramiko.Channel | None:
+    """None if sshd refuses, as it does while too many commands run. The connection and those commands are unharmed."""
+    try:
+        with _closed_if_silent(transport):
+            return transport.open_session()
+    except paramiko.SSHException:
+        # Of several threads that are refused at once, paramiko gives only one a ChannelException.
+        if not transport.is_active():
+            raise
+        return None
+
+
+@contextmanager
+def _closed_if_silent(transport: paramiko.Transport) -> Iterator[None]:
+    """Paramiko waits for the reply to an exec request without a limit, and an hour for a channel."""
+    watchdog = threading.Timer(_DEAD_PEER_SECONDS, transport.close)
+    watchdog.daemon = True
+    watchdog.start()
+    try:
+        yield
+    finally:
+        watchdog.cancel()
 
 
 def _denied(result: object) -> bool:

@@ -150,6 +150,34 @@ def test_a_dropped_link_is_unknown_and_the_next_command_reconnects(lab, lab_ssh)
     assert output == "spark-a\n"
 
 
+def test_a_refused_channel_costs_no_other_command_its_connection(lab, lab_ssh):
+    def crowd():
+        from orchestrator.config.inventory import parse_destination
+        from orchestrator.nodes import ssh
+        from orchestrator.nodes.shell import NoAnswer
+        from orchestrator.remote.here import shell_to
+
+        shell, refusal = shell_to("node", parse_destination("spark-a:2202")), None
+        holder = shell.start(["sh", "-c", "read -r word; sleep 0.5; echo $word"])
+        patience, ssh._FREE_SESSION_SECONDS = ssh._FREE_SESSION_SECONDS, 0.2
+        try:
+            shell.run(["hostname"], deadline=30)
+        except NoAnswer as error:
+            refusal = error.fix
+        ssh._FREE_SESSION_SECONDS = patience
+        holder.send(b"alive\n", 30)
+        return [refusal, shell.run(["hostname"], deadline=30).output, holder.receive(30).decode()]
+
+    (lab_ssh / "known_hosts").write_text(f"[spark-a]:2202 {key_of(lab.head)}")
+    lab.head.run("/usr/sbin/sshd -p 2202 -o MaxSessions=1 -o PidFile=/tmp/crowded.pid", "root")
+    try:
+        wait_for(lambda: ":2202" in lab.head.run("ss -ltn").stdout)
+        outcome = on_laptop(lab, crowd)
+    finally:
+        lab.head.run("kill $(cat /tmp/crowded.pid)", "root")
+    assert outcome == ["Raise `MaxSessions` in its sshd_config.", "spark-a\n", "alive\n"]
+
+
 def test_text_crosses_unchanged(lab, lab_ssh):
     words = ["", " a b ", "$(touch ran)", "`touch ran`", "'; touch ran; '", '"\\', "*", "~", "-n", "a\nb", "｜😀", "!!"]
     assert on_laptop(lab, run, "spark-a", ["printf", "%s\\0", *words])["output"].split("\0")[:-1] == words
