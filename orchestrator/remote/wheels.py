@@ -1,6 +1,7 @@
 """The libraries that the head needs, as wheels for its Python and architecture.
 
 Pip judges environment markers by the machine that it runs on, so it only downloads; the dependencies are followed here.
+uv would judge them rightly, but it ignores pip's index settings, and leaves no wheels to carry to an offline laptop.
 """
 
 import os
