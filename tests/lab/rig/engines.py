@@ -2,14 +2,17 @@
 
 import importlib.util
 import platform
+import re
 import shutil
 import subprocess
 import sys
+import tomllib
 from functools import cache
 from pathlib import Path
 
 from .cache import LabError, cache_dir, cached, call, digest
 
+PROJECT = Path(__file__).parents[3] / "pyproject.toml"
 PINS = Path(__file__).parent / "pins"
 TOY = Path(__file__).parents[1] / "toy/model"
 SYSTEM_PYTHON = "/usr/bin/python3"
@@ -162,6 +165,12 @@ def _import(venv, env, *modules):
     call(venv / "bin/python", "-c", f"import {', '.join(modules)}", env={**env, "PYTHONDONTWRITEBYTECODE": ""})
 
 
+def install_ray_extra(venv):
+    """What the project's `ray` extra asks for, at the pinned version."""
+    extras = tomllib.loads(PROJECT.read_text())["project"]["optional-dependencies"]
+    _install(venv, "\n".join(extras["ray"]), "--constraint", PINS / "vllm.txt")
+
+
 def vllm():
     """A virtual environment with `bin/vllm` and `bin/ray`."""
     if reason := why_no_vllm():
@@ -174,7 +183,8 @@ def vllm():
             pip(venv, "install", "--no-compile", "torch==2.13.0+cpu")
         except LabError:
             pip(venv, "install", "--no-compile", "torch==2.13.0+cpu", "--index-url", TORCH_CPU_INDEX)
-        _install(venv, pins)
+        _install(venv, re.sub(r"(?m)^ray==.*", "", pins))
+        install_ray_extra(venv)
         _install(venv, VLLM_WHEEL, "--require-hashes")
         # The CLI looks its version up under the makers' name for the package.
         info = "vllm-0.32.0+cpu.dist-info"
