@@ -16,7 +16,7 @@ from orchestrator.records.events import Emit, Event
 from orchestrator.records.files import Damaged
 from orchestrator.records.lock import CANCEL, Holder, Lock, current_holder, rollout_under_way, take_lock
 from orchestrator.records.report import Report
-from orchestrator.records.state import State, load_state
+from orchestrator.records.state import Deployment, State, load_state
 from orchestrator.records.store import Record, Request, create_record, newest_first
 from orchestrator.recovery.repair_script import write_repair_script
 from orchestrator.waiting import poll
@@ -44,7 +44,7 @@ def start_up(spec: Spec, secrets: dict[str, str], request: Request) -> int:
             } | secrets
         secrets[ray.TOKEN] = secrets.get(ray.TOKEN) or os.urandom(32).hex()
     with take_lock(request.user, f"rolling out {spec.name}") as lock:
-        return _detach(lock, request, spec, secrets, f"rolling out {spec.name}")
+        return _start(lock, request, spec, secrets, f"rolling out {spec.name}")
 
 
 def start_check(name: str | None, request: Request) -> int:
@@ -52,8 +52,10 @@ def start_check(name: str | None, request: Request) -> int:
         state = load_state()
         name = choose_deployment(state, name)
         record = Record(state.of(name).current or 0)
-        request = request.model_copy(update={"replays": record.number, "adopt_only": True})
-        return _detach(lock, request, record.spec(), record.secrets(), f"checking {name}")
+        request = request.model_copy(
+            update={"replays": record.number, "adopt_only": True, "alongside": state.of(name).alongside}
+        )
+        return _start(lock, request, record.spec(), record.secrets(), f"checking {name}")
 
 
 def rollback_target(number: int | None) -> tuple[int, Spec]:
@@ -91,13 +93,23 @@ def start_rollback(number: int, inventory: Inventory, secrets: dict[str, str], r
         state = load_state()
         beside = [name for name in state.wanted if name != spec.name and state.of(name).alongside]
         request = request.model_copy(
-            update={"replays": number, "alongside": old.request().alongside, "spares": tuple(beside)}
+            update={"replays": number, "alongside": _ran_alongside(old, state.of(spec.name)), "spares": tuple(beside)}
         )
         secrets = old.secrets() | completed_secrets(spec, secrets)
-        return _detach(lock, request, spec, secrets, f"rolling {spec.name} back to rollout {number}")
+        return _start(lock, request, spec, secrets, f"rolling {spec.name} back to rollout {number}")
 
 
-def _detach(lock: Lock, request: Request, spec: Spec, secrets: Mapping[str, str], doing: str) -> int:
+def _ran_alongside(record: Record, deployment: Deployment) -> bool:
+    """A record that only probed ranks may not say, so the one that launched them is asked."""
+    try:
+        while (request := record.request()).adopt_only and request.replays and not request.alongside:
+            record = Record(request.replays)
+    except Refusal:
+        return deployment.alongside
+    return request.alongside
+
+
+def _start(lock: Lock, request: Request, spec: Spec, secrets: Mapping[str, str], doing: str) -> int:
     if load_state().repair_every:
         write_repair_script()
     record = create_record(request, spec, secrets)
