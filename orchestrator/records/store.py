@@ -1,6 +1,7 @@
 """The numbered, self-contained folders that rollouts leave on the head."""
 
 import shutil
+from collections import Counter
 from collections.abc import Iterator, Mapping, Set
 from dataclasses import dataclass
 from datetime import datetime
@@ -145,6 +146,18 @@ def create_record(request: Request, spec: Spec, secrets: Mapping[str, str]) -> R
 
 
 def prune(needed: Set[int]) -> None:
-    for record in list(newest_first())[KEPT_RECORDS:]:
-        if record.number not in needed:
+    """Launches, checks and the rest are counted apart, so that many checks cost nothing to go back to."""
+    records = list(newest_first())
+    seen: Counter[str] = Counter()
+    for record in records if len(records) > KEPT_RECORDS else ():
+        seen[kind := _kind(record)] += 1
+        if seen[kind] > KEPT_RECORDS and record.number not in needed:
             record.remove()
+
+
+def _kind(record: Record) -> str:
+    try:
+        report = record.report()
+    except Damaged:
+        return "launch"
+    return "launch" if report.restarted else "check" if report.trigger == "check" else "other"
