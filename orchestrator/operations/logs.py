@@ -42,7 +42,7 @@ def logs(inventory: Inventory, name: str | None, lines: int | None, follow: bool
     if not ranks:
         record = _newest_with_logs(name)
         emit(Event(kind="note", text=f"No rank is there now. These logs were saved by rollout {record.number}."))
-        recorded_logs(record.number, lines, emit)
+        _show_saved(record, "*.log", lines, emit)
 
 
 def _newest_with_logs(name: str | None) -> Record:
@@ -54,11 +54,18 @@ def _newest_with_logs(name: str | None) -> Record:
 
 
 def recorded_logs(number: int, lines: int | None, emit: Emit) -> None:
+    """Its own ranks' logs, and the last lines of those that it stopped, such as one that had crashed."""
     record = Record(number)
     record.request()  # Refuses a number that was never recorded.
-    for path in sorted(record.logs.glob("*.log")):
+    for pattern in ("*.log", "stopped/*.log"):
+        _show_saved(record, pattern, lines, emit)
+
+
+def _show_saved(record: Record, pattern: str, lines: int | None, emit: Emit) -> None:
+    for path in sorted(record.logs.glob(pattern)):
+        rank = str(path.relative_to(record.logs).with_suffix(""))
         with path.open(encoding="utf-8", errors="replace") as file:
             if lines:
-                emit(Event(kind="log", subject=path.stem, text="".join(deque(file, lines))))
+                emit(Event(kind="log", subject=rank, text="".join(deque(file, lines))))
             while block := file.readlines(1 << 16):
-                emit(Event(kind="log", subject=path.stem, text="".join(block)))
+                emit(Event(kind="log", subject=rank, text="".join(block)))
