@@ -18,7 +18,15 @@ from orchestrator.planning.ranks import offline_facts
 from orchestrator.records.events import Emit
 from orchestrator.records.state import load_state
 from orchestrator.records.store import Record, Request, newest_first
-from orchestrator.rollout.prepare import is_running, known_pins, look_around, prepare, with_pins
+from orchestrator.rollout.prepare import (
+    is_running,
+    known_pins,
+    look_around,
+    missing_secrets,
+    prepare,
+    waived,
+    with_pins,
+)
 from orchestrator.text import Redactor
 
 
@@ -44,7 +52,8 @@ def online_plan(spec: Spec, secrets: dict[str, str], request: Request, emit: Emi
         plan = assess(context.spec, context.facts, _next_number(), alongside=request.alongside).plan
         if not request.restart and is_running(context, deployment):
             return plan.model_copy(update={"unchanged": True, "stops": (), "findings": ()})
-        return plan.model_copy(update={"copies": tuple(staged.copies)})
+        findings = [*missing_secrets(context), *waived(spec, plan.findings)]
+        return plan.model_copy(update={"copies": tuple(staged.copies), "findings": tuple(findings)})
 
 
 def doctor(spec: Spec, secrets: dict[str, str], request: Request, emit: Emit) -> list[Finding]:

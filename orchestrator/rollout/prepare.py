@@ -103,8 +103,8 @@ def prepare(context: Context, request: Request, state: State, number: int, *, fe
             return Prepared(context, assessed(), staged.findings, unchanged=True)
 
     assessment = assessed()
-    unwaivable, findings = _missing_secrets(context), preflight.check_nodes(context, assessment.plan)
-    refused = unwaivable or errors_in(_waived(context.spec, [*findings, *assessment.plan.findings]))
+    unwaivable, findings = missing_secrets(context), preflight.check_nodes(context, assessment.plan)
+    refused = unwaivable or errors_in(waived(context.spec, [*findings, *assessment.plan.findings]))
     if fetch and not staged and not refused:
         try:
             staged = staging.stage(context, known, exact=replaying)
@@ -124,13 +124,13 @@ def prepare(context: Context, request: Request, state: State, number: int, *, fe
     if fetch and time.monotonic() - began > _FACTS_GO_STALE_SECONDS:
         context = look_around(context.spec, context.cluster, context.secrets, state, context.emit)
         assessment = assessed()
-    findings = _waived(context.spec, [*assessment.plan.findings, *findings, *staged.findings])
+    findings = waived(context.spec, [*assessment.plan.findings, *findings, *staged.findings])
     return Prepared(
         context, assessment, list(dict.fromkeys([*unwaivable, *findings, *_unapproved(assessment, request)]))
     )
 
 
-def _missing_secrets(context: Context) -> list[Finding]:
+def missing_secrets(context: Context) -> list[Finding]:
     return [
         Finding(
             code="missing_secret",
@@ -143,7 +143,7 @@ def _missing_secrets(context: Context) -> list[Finding]:
     ]
 
 
-def _waived(spec: Spec, findings: Sequence[Finding]) -> list[Finding]:
+def waived(spec: Spec, findings: Sequence[Finding]) -> list[Finding]:
     waivable = set(spec.recipe.waive) - set(_NEVER_WAIVED)
     return [
         f.model_copy(update={"severity": "warning", "message": f"{f.message} (waived)"})
