@@ -44,7 +44,7 @@ class World(LocalShell):
     def __init__(self):
         super().__init__("a")
         self.ranks, self.launched, self.boot, self.steps_left = {}, [], "first", None
-        self.broken = {"/bad"}
+        self.broken, self.looks, self.booting = {"/bad"}, [], False
 
     def step(self):
         if self.steps_left == 0:
@@ -53,9 +53,13 @@ class World(LocalShell):
         self.steps_left = self.steps_left and self.steps_left - 1
 
     def facts(self, *_):
-        return Host().facts(instances=tuple(self.ranks.values()), boot_id=self.boot)
+        return Host().facts(
+            instances=tuple(self.ranks.values()), boot_id=self.boot, booting=self.booting and self.looks[-1] == "full"
+        )
 
-    def call(self, script, *, jobs=(), argv=(), **_):
+    def call(self, script, *, jobs=(), argv=(), brief=False, **_):
+        if script == "facts":
+            self.looks.append("brief" if brief else "full")
         for job in jobs:
             self.step()
             del self.ranks[job[0][1][-1]]

@@ -1,6 +1,7 @@
 """One unattended look at everything that should run. A systemd timer starts it, so nothing stays resident between."""
 
 import time
+from collections.abc import Mapping
 from datetime import UTC, datetime
 
 from orchestrator import readiness
@@ -10,6 +11,7 @@ from orchestrator.disk import state_dir
 from orchestrator.errors import OrchestrateError
 from orchestrator.findings import Finding, errors_in
 from orchestrator.nodes.cluster import Cluster
+from orchestrator.nodes.facts import Facts
 from orchestrator.planning.layout import served_name
 from orchestrator.planning.ranks import LOOPBACK
 from orchestrator.records.lock import Holder, Lock, current_holder
@@ -36,44 +38,52 @@ def look_after(name: str, control: Control) -> None:
     deployment, every = state.of(name), state.repair_every or 30
     record = Record(deployment.current or 0)
     spec, secrets = record.spec(), record.secrets()
+    decision = triage.decide(deployment, _look(name, deployment, spec, secrets), spec.recipe.hang_after, every)
+    if not decision.action and deployment == deployment.model_copy(update=decision.changes):
+        return
+    if not (lock := Lock.try_take()):
+        return
+    with lock:
+        if load_state().of(name) != deployment:
+            return
+        listen_for_signals(control)
+        _sign(lock, name, None)
+        update_state(lock, intent.looked_at, name, decision.changes)
+        if decision.action == "park":
+            notify(spec.inventory, secrets, "parked", name, f"{name}: {decision.reason}", record.number)
+        elif decision.action == "adopt":
+            request = Request(
+                trigger="repair",
+                user="orchestrate",
+                started=datetime.now(UTC),
+                reason=decision.reason,
+                replays=record.number,
+                adopt_only=True,
+                alongside=deployment.alongside,
+            )
+            _run(create_record(request, spec, secrets), lock, control)
+        elif decision.action:
+            _relaunch(name, deployment, spec, decision, lock, control)
+        if decision.action:
+            print(printable(f"{name}: {decision.action}: {decision.reason}"), flush=True)
+
+
+def _look(name: str, deployment: Deployment, spec: Spec, secrets: Mapping[str, str]) -> triage.Look:
+    nodes, pulse = [spec.inventory.head.name, *deployment.ranks.values()], None
     with Cluster(spec.inventory, state_dir()) as cluster:
-        seen = look_at(cluster, [spec.inventory.head.name, *deployment.ranks.values()], brief=False)
+        seen = look_at(cluster, nodes)
         ranks = rank_statuses(name, deployment, seen)
-        pulse = None
-        if deployment.verdict and {rank.state for rank in ranks} == {"running"}:
+        if {rank.state for rank in ranks} != {"running"}:
+            # Only full facts say whether a node is still booting. One that gave no answer is not asked twice.
+            answered = [node for node, facts in seen.items() if isinstance(facts, Facts)]
+            seen = {**seen, **look_at(cluster, answered, brief=False)}
+        elif deployment.verdict:
+            key, patience = secrets.get(spec.inventory.api_key or ""), min(_PULSE_SECONDS, spec.recipe.hang_after)
             with server_url(spec, cluster) as url:
-                key, patience = secrets.get(spec.inventory.api_key or ""), min(_PULSE_SECONDS, spec.recipe.hang_after)
                 pulse = readiness.take_pulse(url, served_name(spec), key, patience)
             if spec.recipe.prefill and not pulse.generated:
                 pulse = pulse.model_copy(update={"activity": _activity_behind_router(spec, cluster, seen, key)})
-        look = triage.Look(ranks, seen, pulse, time.time(), time.monotonic(), name)
-        decision = triage.decide(deployment, look, spec.recipe.hang_after, every)
-        if not decision.action and deployment == deployment.model_copy(update=decision.changes):
-            return
-        if not (lock := Lock.try_take()):
-            return
-        with lock:
-            if load_state().of(name) != deployment:
-                return
-            listen_for_signals(control)
-            _sign(lock, name, None)
-            update_state(lock, intent.looked_at, name, decision.changes)
-            if decision.action == "park":
-                notify(spec.inventory, secrets, "parked", name, f"{name}: {decision.reason}", record.number)
-            elif decision.action == "adopt":
-                request = Request(
-                    trigger="repair",
-                    user="orchestrate",
-                    started=datetime.now(UTC),
-                    reason=decision.reason,
-                    replays=record.number,
-                    adopt_only=True,
-                )
-                _run(create_record(request, spec, secrets), lock, control)
-            elif decision.action:
-                _relaunch(name, deployment, spec, decision, lock, control, cluster)
-            if decision.action:
-                print(printable(f"{name}: {decision.action}: {decision.reason}"), flush=True)
+    return triage.Look(ranks, seen, pulse, time.time(), time.monotonic(), name)
 
 
 def _activity_behind_router(spec: Spec, cluster: Cluster, seen: Seen, key: str | None) -> str | None:
@@ -99,7 +109,7 @@ def _run(record: Record, lock: Lock, control: Control) -> Report:
 
 
 def _relaunch(
-    name: str, before: Deployment, spec: Spec, decision: triage.Decision, lock: Lock, control: Control, cluster: Cluster
+    name: str, before: Deployment, spec: Spec, decision: triage.Decision, lock: Lock, control: Control
 ) -> None:
     for source in before.fallback:
         if control.requested:
@@ -107,7 +117,8 @@ def _relaunch(
         trigger: Trigger = "boot" if decision.action == "boot" else "repair"
         record = replay(source, trigger, name, spec.inventory, decision.reason, restart=decision.hung)
         if record.spec().name != name:
-            tear_down(cluster, before.ranks.values(), name)
+            with Cluster(spec.inventory, state_dir()) as cluster:
+                tear_down(cluster, before.ranks.values(), name)
         report = _run(record, lock, control)
         if report.verdict == "refused":
             # It is no attempt, and is tried again at every look, so one record of each reason is enough.

@@ -5,9 +5,12 @@ from contextlib import suppress
 
 import pytest
 
+from orchestrator import preflight
+from orchestrator.findings import Finding
 from orchestrator.operations.down import down
 from orchestrator.records.state import load_state
-from orchestrator.records.store import Record
+from orchestrator.records.store import Record, newest_first
+from orchestrator.recovery import repair
 from tests.world import OLD, Killed
 
 
@@ -89,3 +92,26 @@ def test_a_crash_loop_parks_after_three_launches_until_a_person_starts_it(worlds
     assert "parked after 3" in load_state().of("chat").parked
     world.broken.clear()
     assert world.up().verdict == "ready" and not load_state().of("chat").parked
+
+
+def test_a_look_reads_full_facts_only_when_a_rank_is_not_running(worlds):
+    world = worlds()
+    world.looks.clear()
+    repair.main()
+    assert world.looks == ["brief"]
+    world.end_ranks(reboot=True)
+    world.booting = True
+    assert world.settle() == [] and "still booting" in load_state().of("chat").waiting
+
+
+def test_a_repair_that_is_refused_at_every_look_leaves_one_record_for_each_reason(worlds, monkeypatch):
+    world = worlds()
+    world.end_ranks()
+    for code in ("image_gone", "image_gone", "weights_missing", "weights_missing"):
+        refusal = Finding(code=code, severity="error", message="It is gone.")
+        monkeypatch.setattr(preflight, "check_nodes", lambda *_, found=refusal: [found])
+        repair.main()
+    assert [record.report().findings[0].code for record in list(newest_first())[:-1]] == [
+        "weights_missing",
+        "image_gone",
+    ]
