@@ -1,7 +1,10 @@
 """The report of one rollout or check: the one value behind every rendering."""
 
+import shlex
 from datetime import datetime
-from typing import Literal
+from typing import Any, Literal
+
+from pydantic import model_validator
 
 from orchestrator.findings import Finding
 from orchestrator.model import Value
@@ -29,6 +32,18 @@ class Stopped(Value):
     reason: str
     restart: str = ""
     """The command that brings it back; empty if none can."""
+    system_unit: str = ""
+    """Set where stopping it takes root."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_an_older_record(cls, stored: Any) -> Any:
+        """Those written before `system_unit` name it only in the command."""
+        if isinstance(stored, dict) and "system_unit" not in stored:
+            command = str(stored.get("restart"))
+            if command.startswith("sudo systemctl start "):
+                return stored | {"system_unit": shlex.split(command)[-1]}
+        return stored
 
 
 class NodeReport(Value):

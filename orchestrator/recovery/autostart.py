@@ -1,7 +1,6 @@
 """The systemd units and the sudoers rules that let the head bring a deployment back by itself."""
 
 import os
-import shlex
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -106,8 +105,8 @@ def _stopped_before() -> dict[str, list[str]]:
     for record in newest_first():
         with suppress(Refusal):
             for stop in record.report().stopped:
-                if stop.restart.startswith("sudo systemctl start "):
-                    found.setdefault(stop.node, []).append(shlex.split(stop.restart)[-1])
+                if stop.system_unit and stop.restart:
+                    found.setdefault(stop.node, []).append(stop.system_unit)
     return found
 
 

@@ -2,13 +2,14 @@
 
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from datetime import UTC, datetime
 
 from orchestrator import readiness
 from orchestrator.config.spec import Spec
 from orchestrator.diagnosis import diagnose
 from orchestrator.disk import state_dir
-from orchestrator.errors import OrchestrateError
+from orchestrator.errors import OrchestrateError, Refusal
 from orchestrator.findings import Finding, errors_in
 from orchestrator.nodes.cluster import Cluster
 from orchestrator.nodes.facts import Facts
@@ -17,7 +18,7 @@ from orchestrator.planning.ranks import LOOPBACK
 from orchestrator.records.lock import Holder, Lock, current_holder
 from orchestrator.records.report import Report, Trigger
 from orchestrator.records.state import Deployment, load_state, update_state
-from orchestrator.records.store import Record, Request, create_record, prune
+from orchestrator.records.store import Record, Request, create_record, newest_first, prune
 from orchestrator.recovery import triage
 from orchestrator.recovery.observe import Seen, instances_in, look_at, rank_statuses
 from orchestrator.rollout import intent
@@ -122,14 +123,24 @@ def _relaunch(
         report = _run(record, lock, control)
         if report.verdict == "refused":
             # It is no attempt, and is tried again at every look, so one record of each reason is enough.
-            code = f"{report.findings[0].code}: "
-            if before.waiting.startswith(code):
+            cause = report.findings[0]
+            if _was_refused_before(report):
                 record.remove()
-            elif not report.findings[0].code.startswith(("link", "node_unreachable", "docker")):
+            elif not cause.code.startswith(("link", "node_unreachable", "docker")):
                 notify(spec.inventory, record.secrets(), "failed", name, f"{name}: {report.summary}", record.number)
-            update_state(lock, intent.looked_at, name, {"waiting": code + report.findings[0].message})
+            update_state(lock, intent.looked_at, name, {"waiting": f"{cause.code}: {cause.message}"})
         elif decision.action == "repair":
             _add_cause(record, report, name)
+
+
+def _was_refused_before(report: Report) -> bool:
+    """Whether this deployment's previous record is an unattended launch that was refused with the same code."""
+    for record in newest_first():
+        with suppress(Refusal):
+            if record.number < report.number and (earlier := record.report()).deployment == report.deployment:
+                alike = earlier.verdict == "refused" and earlier.findings[0].code == report.findings[0].code
+                return alike and record.request().unattended
+    return False
 
 
 def _add_cause(record: Record, report: Report, name: str) -> None:

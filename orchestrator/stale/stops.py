@@ -40,7 +40,8 @@ def describe(facts: Facts, stale: Stale) -> Stop:
     if unit:
         start = [*(["systemctl", "--user"] if unit.of_user else ["sudo", "systemctl"]), "start", unit.name]
         name = f"{unit.name} (container {container.name})" if container else unit.name
-        return Stop(kind="unit", name=name, restart="" if unit.transient else shlex.join(start), **common)
+        restart, system_unit = "" if unit.transient else shlex.join(start), "" if unit.of_user else unit.name
+        return Stop(kind="unit", name=name, restart=restart, system_unit=system_unit, **common)
     table = ProcessTable(facts)
     if container:
         # What was put into it with `docker exec` does not start with it.

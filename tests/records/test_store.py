@@ -13,6 +13,7 @@ from orchestrator.records import store
 from orchestrator.records.files import Damaged
 from orchestrator.records.journal import Journal
 from orchestrator.records.lock import Holder, Lock, current_holder
+from orchestrator.records.report import Stopped
 from orchestrator.records.state import State, load_state, update_state
 from orchestrator.records.store import Record, Request, create_record, newest_first, prune
 from orchestrator.text import Redactor
@@ -124,3 +125,12 @@ def test_the_journal_redacts_and_adds_up_to_a_timeline(state):
     written = [json.loads(line) for line in (state / "events.jsonl").read_text().splitlines()]
     assert {event["format"] for event in written} == {1}
     assert written[3]["text"] == seen[3].text == "compiling: [redacted]"
+
+
+@pytest.mark.parametrize(
+    ("restart", "unit"),
+    [("sudo systemctl start 'glm\\x20a.service'", "glm\\x20a.service"), ("systemctl --user start glm.service", "")],
+)
+def test_an_older_record_gives_the_system_unit_that_it_stopped(restart, unit):
+    stored = {"node": "a", "kind": "unit", "name": "glm.service (container glm)", "reason": "", "restart": restart}
+    assert Stopped.model_validate(stored).system_unit == unit
