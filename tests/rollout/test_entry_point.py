@@ -1,0 +1,22 @@
+import subprocess
+import sys
+
+import pytest
+
+
+@pytest.mark.parametrize(
+    ("words", "status"),
+    [
+        (["-m", "orchestrator.rollout", "--help"], 2),
+        (["-m", "orchestrator.rollout"], 2),
+        (["-m", "orchestrator.rollout", "run", "x"], 2),
+        (["-c", "import orchestrator.rollout.__main__", "repair"], 0),
+        (["-m", "orchestrator.rollout", "repair"], 0),
+    ],
+)
+def test_only_the_word_repair_starts_a_repair(tmp_path, monkeypatch, words, status):
+    monkeypatch.setenv("ORCHESTRATE_STATE", str(tmp_path))
+    (tmp_path / "state.json").write_text('{"deployments": {"chat": {"wanted": true, "current": 7}}}')
+    done = subprocess.run([sys.executable, *words], capture_output=True, text=True, timeout=60)
+    assert done.returncode == status and "Traceback" not in done.stderr
+    assert ("There is no rollout 7" in done.stdout) == (words[1:] == ["orchestrator.rollout", "repair"])
