@@ -1,13 +1,18 @@
 """A recipe says what to serve. It holds no address, interface or rank, so it moves between clusters."""
 
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from orchestrator.config.ready import Ready
 from orchestrator.config.values import Count, Duration, EnvName, Index, Name, Port, Section, Size
-from orchestrator.engines.base import Args
+from orchestrator.engines import ENGINES
+from orchestrator.engines.base import Engine
+from orchestrator.engines.flags import Args, FlagValue
 from orchestrator.text import GIB
 
-EngineName = Literal["vllm", "sglang", "llamacpp"]
+if TYPE_CHECKING:
+    EngineName = str
+else:
+    EngineName = Literal[*ENGINES]
 
 
 class Container(Section):
@@ -135,6 +140,18 @@ class Recipe(Section):
     """Pre-flight codes that should warn rather than refuse."""
     ready: Ready = Ready()
     """What the server must prove."""
+
+    @property
+    def server(self) -> Engine:
+        return ENGINES[self.engine]
+
+    def program(self, role: str) -> Engine:
+        """What a rank of this role runs."""
+        return self.server.router if role == "router" and self.server.router else self.server
+
+    def flag(self, *names: str) -> FlagValue | None:
+        """The value of the first of these flags that `args` sets, under any spelling."""
+        return next(filter(None, (self.server.flags.value(self.args, name) for name in names)), None)
 
     @property
     def image(self) -> str | None:

@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from orchestrator.config.inventory import Inventory, parse_destination
 from orchestrator.config.recipe import Group, Recipe
 from orchestrator.config.tree import KeyPath, Problem
-from orchestrator.engines.base import Args
-from orchestrator.engines.flags import find_flag, is_count, owned_fix, parallel_size, size_flags
+from orchestrator.engines import ENGINES
+from orchestrator.engines.flags import Args, Flags
 
 HUB_NAME = re.compile(r"(?!.*\.\.)\w[\w.-]*(/\w[\w.-]*)?(:\w[\w./-]*)?", re.ASCII)
 _USER = re.compile(r"[\w][\w.@\\$-]*")
@@ -21,7 +21,7 @@ _HOST = re.compile(r"\w[\w.-]*")
 def recipe_problems(recipe: Recipe) -> Iterator[Problem]:
     yield from _model(recipe)
     yield from _runtime(recipe)
-    yield from _flags(recipe.engine, recipe.args, ("args",))
+    yield from _flags(recipe.server.flags, recipe.args, ("args",))
     yield from _topology(recipe)
     for name in set(recipe.secrets) & set(recipe.env):
         yield Problem(("env", name), f"{name} is both a secret and in `env`.", "Remove it from `env`.")
@@ -64,12 +64,12 @@ def _runtime(recipe: Recipe) -> Iterator[Problem]:
             yield Problem(("patches", target), f"{target!r} is not a file's full path.", fix)
 
 
-def _flags(engine: str, args: Args, path: KeyPath) -> Iterator[Problem]:
+def _flags(flags: Flags, args: Args, path: KeyPath) -> Iterator[Problem]:
     for key in args:
-        if fix := owned_fix(engine, key):
+        if fix := flags.owned_fix(key):
             yield Problem((*path, key), f"orchestrate sets the flag `{key}` itself.", fix, "owned_flag")
-    for name in size_flags(engine) if engine != "router" else ():
-        if (found := find_flag(engine, args, name)) and not is_count(args[found]):
+    for name in flags.sizes:
+        if (found := flags.find(args, name)) and not flags.count(args, name):
             yield Problem((*path, found), f"`{found}` cannot be {args[found]!r}.", "Give a whole number from 1.")
 
 
@@ -81,21 +81,22 @@ def _repeats(values: object, path: KeyPath) -> Iterator[Problem]:
 def _topology(recipe: Recipe) -> Iterator[Problem]:
     yield from _repeats(recipe.nodes, ("nodes",))
     yield from _repeats(recipe.gpus, ("gpus",))
-    if recipe.ray and recipe.engine != "vllm":
-        yield Problem(("ray",), "Only vLLM runs on Ray.", "Remove `ray`.")
+    if recipe.ray and not recipe.server.runs_on_ray:
+        able = " or ".join(str(engine) for engine in ENGINES.values() if engine.runs_on_ray)
+        yield Problem(("ray",), f"Only {able} runs on Ray.", "Remove `ray`.")
     if recipe.ray and recipe.ray.port == recipe.port:
         yield Problem(("port",), f"Ray and the server both want port {recipe.port}.", "Change `port` or `ray.port`.")
-    if recipe.engine == "llamacpp" and recipe.node_count > 1:
-        yield Problem(("nodes",), "llama.cpp runs on one node.", "Set `nodes: 1`.")
+    if not recipe.server.spans_nodes and recipe.node_count > 1:
+        yield Problem(("nodes",), f"{recipe.server} runs on one node.", "Set `nodes: 1`.")
     if recipe.prefill or recipe.decode or recipe.router:
         yield from _disaggregation(recipe)
-    elif recipe.engine != "llamacpp" and recipe.node_count:
+    elif recipe.server.flags.sizes and recipe.node_count:
         yield from _fit(recipe)
 
 
 def _fit(recipe: Recipe) -> Iterator[Problem]:
-    needed, nodes = parallel_size(recipe.engine, recipe.args), recipe.node_count
-    flag = size_flags(recipe.engine)[0]
+    needed, nodes = recipe.server.flags.parallel_size(recipe.args), recipe.node_count
+    flag = recipe.server.flags.sizes[0]
     if needed % nodes:
         message = f"The parallel sizes come to {needed} GPU(s), which {nodes} nodes cannot share equally."
         yield Problem(("nodes",), message, f"Set `{flag}: {nodes}` in `args`, or change `nodes`.", "parallel_mismatch")
@@ -107,36 +108,49 @@ def _fit(recipe: Recipe) -> Iterator[Problem]:
 
 def _disaggregation(recipe: Recipe) -> Iterator[Problem]:
     present = "prefill" if recipe.prefill else "decode" if recipe.decode else "router"
-    if recipe.engine != "sglang":
-        yield Problem((present,), f"`{present}` needs SGLang.", "Set `engine: sglang`, or remove it.")
+    if not recipe.server.router:
+        able = next(engine for engine in ENGINES.values() if engine.router)
+        yield Problem((present,), f"`{present}` needs {able}.", f"Set `engine: {able.name}`, or remove it.")
     elif not (recipe.prefill and recipe.decode):
         yield Problem((present,), "`prefill` and `decode` go together.", "Give both, or neither and no `router`.")
     else:
         yield from _group(recipe, "prefill", recipe.prefill)
         yield from _group(recipe, "decode", recipe.decode)
         if recipe.router:
-            yield from _flags("router", recipe.router.args, ("router", "args"))
+            yield from _flags(recipe.server.router.flags, recipe.router.args, ("router", "args"))
 
 
 def _group(recipe: Recipe, role: str, group: Group) -> Iterator[Problem]:
-    yield from _flags("sglang", group.args, (role, "args"))
+    flags = recipe.server.flags
+    yield from _flags(flags, group.args, (role, "args"))
     yield from _repeats(group.gpus, (role, "gpus"))
-    needed = parallel_size("sglang", recipe.args | group.args)
+    needed = flags.parallel_size(recipe.args | group.args)
     if len(group.gpus) % group.servers or len(group.gpus) < needed * group.servers:
         message = f"{group.servers} {role} server(s) of {needed} GPU(s) each do not fit {len(group.gpus)} GPU(s)."
-        yield Problem((role, "gpus"), message, "Change `gpus`, `servers` or `tp-size`.", "parallel_mismatch")
+        yield Problem((role, "gpus"), message, f"Change `gpus`, `servers` or `{flags.sizes[0]}`.", "parallel_mismatch")
     if group.node and isinstance(recipe.nodes, tuple) and group.node not in recipe.nodes:
         yield Problem((role, "node"), f"{group.node} is not among the recipe's `nodes`.", "Add it there.")
 
 
 def pairing_problems(recipe: Recipe, inventory: Inventory) -> Iterator[Problem]:
     """What is wrong only on this inventory."""
-    if recipe.engine == "sglang" and inventory.api_key:
+    yield from key_problems(recipe, inventory)
+    if (flag := recipe.server.key_file_flag) and inventory.api_key:
         for path, part in ((), recipe), (("prefill",), recipe.prefill), (("decode",), recipe.decode):
-            if part and "config" in part.args:
-                message = "SGLang takes one `config` file, and orchestrate uses it for the inventory's `api_key`."
+            if part and flag in part.args:
+                message = (
+                    f"{recipe.server} takes one `{flag}` file, and orchestrate uses it for the inventory's `api_key`."
+                )
                 fix = "Move that file's settings into `args`."
-                yield Problem((*path, "args", "config"), message, fix, "owned_flag")
+                yield Problem((*path, "args", flag), message, fix, "owned_flag")
+
+
+def key_problems(recipe: Recipe, inventory: Inventory) -> Iterator[Problem]:
+    if inventory.api_key and not (recipe.server.key_variable or recipe.server.key_files):
+        message = (
+            f"The inventory has an `api_key`, but {recipe.server} cannot be given it, and would be open to anyone."
+        )
+        yield Problem(("engine",), message, "Use an inventory without `api_key`.", "key_not_passed")
 
 
 def inventory_problems(inventory: Inventory) -> Iterator[Problem]:

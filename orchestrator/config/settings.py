@@ -1,9 +1,9 @@
 """`--set KEY=VALUE`: edits to a recipe's tree, made before it is checked."""
 
 from orchestrator.config.document import parse
-from orchestrator.config.shape import keyword
+from orchestrator.config.shape import flags_of, keyword
 from orchestrator.config.tree import Map, Text, Tree, bad_file
-from orchestrator.engines.flags import flag_key, long_name
+from orchestrator.engines.flags import Flags
 from orchestrator.errors import Refusal
 
 _DOTTED_KEYS = ("args", "env", "patches", "labels")
@@ -15,14 +15,14 @@ def apply_setting(recipe: Map, setting: str) -> None:
     where = f"--set {path}"
     if not equals or not all(path.split(".")) or path.count(".") > 16:
         raise bad_file(where, "A setting is KEY=VALUE.", "Write it as in --set args.max-model-len=8192.", "bad_setting")
-    engine = "router" if path.startswith("router.") else keyword(str(recipe.get("engine")))
+    flags = flags_of(keyword(str(recipe.get("engine"))), path.startswith("router."))
     section, parent = recipe, ""
     while True:
         step, _, rest = path.partition(".")
-        key = _existing_key(section, step, parent, engine)
+        key = _existing_key(section, step, parent, flags)
         if parent in _DOTTED_KEYS and not isinstance(section.get(key), Map):
             step, rest = path, ""
-            key = _existing_key(section, step, parent, engine)
+            key = _existing_key(section, step, parent, flags)
         if not rest:
             break
         if key not in section and not value:
@@ -39,12 +39,12 @@ def apply_setting(recipe: Map, setting: str) -> None:
         section[Text(step, where, plain=True)] = _value(value, where, is_text=parent == "env")
 
 
-def _existing_key(section: Map, step: str, parent: str, engine: str) -> str:
+def _existing_key(section: Map, step: str, parent: str, flags: Flags) -> str:
     """The file's own spelling of a key, so that a setting replaces it instead of joining it."""
 
     def meaning(key: str) -> str:
-        if parent == "args" and engine in ("vllm", "sglang", "llamacpp", "router"):
-            return long_name(engine, flag_key(engine, key)).removeprefix("no-")
+        if parent == "args":
+            return flags.long_name(flags.key(key)).removeprefix("no-")
         return key if parent in _DOTTED_KEYS else key.replace("-", "_")
 
     return next((key for key in section if meaning(key) == meaning(step)), step)

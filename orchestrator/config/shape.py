@@ -12,8 +12,8 @@ from orchestrator.config.lookup import did_you_mean
 from orchestrator.config.recipe import Container, Process, Ray, Router
 from orchestrator.config.tree import Map, Text, Tree, as_bool, as_json, bad_file, is_blank, is_null, locate, where_is
 from orchestrator.config.values import Section
-from orchestrator.engines.base import FlagValue
-from orchestrator.engines.flags import flag_key, long_name
+from orchestrator.engines import ENGINES, USUAL
+from orchestrator.engines.flags import Flags, FlagValue
 from orchestrator.errors import Refusal
 
 S = TypeVar("S", bound=Section)
@@ -24,7 +24,9 @@ BARE_SECTIONS = (Ray, Process, Router)
 """Sections that mean something by being there, so that `ray:` and `ray: true` are enough."""
 
 _FLAG = re.compile(r"-?[A-Za-z0-9][A-Za-z0-9_-]*(\.[^\s=]+)?\+?")
-_SYNONYMS = {"true": "on", "yes": "on", "false": "off", "no": "off", "llama.cpp": "llamacpp", "llama-cpp": "llamacpp"}
+_SYNONYMS = {"true": "on", "yes": "on", "false": "off", "no": "off"} | {
+    str(engine).lower().replace(".", dot): name for name, engine in ENGINES.items() for dot in ".-"
+}
 _ELSEWHERE = {
     "image": "Put it under `container`.",
     "volumes": "Put it under `container`.",
@@ -125,10 +127,10 @@ def _section(model: type[Section], tree: Map, engine: str, top: bool = False) ->
             data["description"] = str(value).strip()
         else:
             value = tree[key] = _copy(value)
-            is_args = key == "args" and isinstance(value, Map)
-            program = "router" if model is Router else engine
             data[str(key)] = (
-                _args(value, program) if isinstance(value, Map) and is_args else _value(kinds, value, engine)
+                _args(value, flags_of(engine, model is Router))
+                if isinstance(value, Map) and key == "args"
+                else _value(kinds, value, engine)
             )
     return data
 
@@ -169,18 +171,23 @@ def keyword(text: str) -> str:
     return _SYNONYMS.get(text.lower(), text.lower())
 
 
-def _args(tree: Map, engine: str) -> dict[str, FlagValue]:
+def flags_of(engine: str, of_router: bool) -> Flags:
+    """`engine` is as yet unchecked."""
+    program = ENGINES[engine].router if of_router and engine in ENGINES else ENGINES.get(engine)
+    return program.flags if program else Flags()
+
+
+def _args(tree: Map, flags: Flags) -> dict[str, FlagValue]:
     for key in tree:
         refuse_typography(key)
-        if not _FLAG.fullmatch(flag_key(engine, key)):
+        if not _FLAG.fullmatch(flags.key(key)):
             fix = "Write one `name: value` line for each flag, with plain dashes, as in `max-model-len: 8192`."
             raise bad_file(where_is(key), f"`{key}` is not a flag's name.", fix)
-    _respell(tree, [flag_key(engine, key) for key in tree])
-    if engine in ("vllm", "sglang", "llamacpp"):
-        seen: dict[str, str] = {}
-        for key in tree:
-            if (first := seen.setdefault(long_name(engine, key), key)) != key:
-                refuse_duplicate(Text(key, where_is(key)), f"{where_is(first)} as `{first}`")
+    _respell(tree, [flags.key(key) for key in tree])
+    seen: dict[str, str] = {}
+    for key in tree:
+        if (first := seen.setdefault(flags.long_name(key), key)) != key:
+            refuse_duplicate(Text(key, where_is(key)), f"{where_is(first)} as `{first}`")
     return {str(key): _flag(key, value) for key, value in tree.items()}
 
 
@@ -220,7 +227,7 @@ def _explain(errors: list[ErrorDetails], tree: Map) -> Refusal:
     name = ".".join(step for step in steps if isinstance(step, str))
     where = locate(tree, steps)
     if error["type"] == "missing":
-        example = {"version": "1", "engine": "vllm", "model": "OWNER/NAME"}.get(name, "...")
+        example = {"version": "1", "engine": USUAL, "model": "OWNER/NAME"}.get(name, "...")
         return bad_file(where, f"The key `{name}` is missing or empty.", f"Add `{steps[-1]}: {example}`.")
     expected = _EXPECTED.get(error["type"]) or re.sub(r"^(Value error,|Input should be) ", "", error["msg"])
     # What was given for a secret's name may be the secret.

@@ -1,6 +1,11 @@
-"""What each engine needs on its command line and in its environment. No I/O."""
+"""All that is known about each engine. No I/O. A file here that defines `ENGINE` is an engine."""
 
-from orchestrator.engines import llamacpp, sglang, vllm
+import importlib
+import pkgutil
+
 from orchestrator.engines.base import Engine
 
-ENGINES: dict[str, Engine] = {"vllm": vllm.ENGINE, "sglang": sglang.ENGINE, "llamacpp": llamacpp.ENGINE}
+_MODULES = (importlib.import_module(f"{__name__}.{found.name}") for found in pkgutil.iter_modules(__path__))
+ENGINES: dict[str, Engine] = {module.ENGINE.name: module.ENGINE for module in _MODULES if hasattr(module, "ENGINE")}
+USUAL = "vllm"
+"""The engine of examples, and of checks that have no recipe."""

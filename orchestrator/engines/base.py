@@ -1,14 +1,12 @@
-"""What an engine is told about a rank, and what it must answer."""
+"""What an engine is told about a rank, and what it may supply. A part that it leaves out skips its check."""
 
-import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
-from pydantic import JsonValue
+from orchestrator.engines.flags import Args, Flags
 
-FlagValue = bool | str | list[JsonValue] | dict[str, JsonValue]
-Args = dict[str, FlagValue]
-"""Keys are flags without `--` and with dashes; a short flag keeps its one dash (`-tp`)."""
+Said = Iterator[tuple[str, str]]
 
 
 @dataclass(frozen=True)
@@ -30,42 +28,125 @@ class Seat:
     """The rank's files, as the rank sees them."""
     has_key: bool = False
     on_ray: bool = False
+    servers: tuple["Seat", ...] = ()
+    """Those behind a router."""
+
+
+@dataclass(frozen=True)
+class Memory:
+    flag: str = ""
+    """Sets its share of the GPU's memory."""
+    of_total: bool = False
+    """The share is of the total, so that much must be free. Otherwise it is of whatever is free."""
+    context_flag: str = ""
+    """Sets the length of a request that the KV cache must hold."""
+    layers_flag: str = ""
+    """Sets how many layers go to the GPU, where the rest may stay on disk."""
+    allowed_gap: float | None = None
+    """By what part the ranks' free memory may differ."""
+
+
+@dataclass(frozen=True)
+class Programs:
+    """How a server that orchestrate did not start is recognised."""
+
+    commands: tuple[str, ...] = ()
+    """A program or a Python module, with its subcommand if it has one."""
+    image: str = ""
+    """A pattern for the images that serve without being given a command."""
+    worker_title: str = ""
+    port: int | None = None
+
+
+@dataclass(frozen=True)
+class Load:
+    """A route that lists the work under way."""
+
+    route: str
+    path: tuple[str, ...]
+    fields: tuple[str, ...]
+    """Those of an entry that move only while the engine works."""
+    beside_metrics: bool = False
+    """The metrics alone miss some work."""
+
+
+@dataclass(frozen=True)
+class Api:
+    """What it offers beyond OpenAI's API. A server is known by `owned_by`, which is its engine's name."""
+
+    listed_is_loaded: bool = False
+    """It lists its model only once it can serve."""
+    info_route: str = ""
+    """Tells its `reasoning_parser`."""
+    load: Load | None = None
+    tokenize_field: str = ""
+    """Where `/tokenize` takes text."""
+    template_route: str = ""
+    """Renders a conversation, where `/tokenize` takes none."""
+    raw_tokens_field: str = ""
+    """Asks for the tokens as they were before any parser."""
+    cap: Callable[[int], dict[str, Any]] = lambda limit: {"thinking_token_budget": limit}
+    """A request's fields that cap thinking."""
+    cap_variable: str = ""
+    """Caps thinking for the whole server."""
+    fixes: Mapping[str, str] = field(default_factory=dict)
+    """By finding code, in its own flags. `readiness/advice.py` fills in the braces."""
 
 
 @dataclass(frozen=True)
 class Engine:
+    name: str
     command: Callable[[Seat], list[str]]
-    environment: Callable[[Seat], dict[str, str]]
-    name_flag: str
-    """The flag that sets the model's name in the API."""
-    memory_flag: str | None = None
-    """The flag that sets its share of the GPU's memory."""
+    title: str = ""
+    """What messages call it; by default its name."""
+    environment: Mapping[str, str] = field(default_factory=dict)
+    program_folder: str = ""
+    """Where its images keep it, off the PATH."""
+    flags: Flags = field(default_factory=Flags)
     defaults: Args = field(default_factory=dict)
     """Flags that the product relies on, unless the recipe sets them."""
-    key_variable: str | None = None
+    name_flag: str = ""
+    """Sets the model's name in the API. Without one, the server is asked for the name."""
+    name_separator: str = ""
+    """What parts several names in that flag's value."""
+
+    key_variable: str = ""
     """Where it reads the API key, if from the environment."""
-    key_files: Callable[[str], Mapping[str, str]] = lambda key: {}
+    key_files: Callable[[str], Mapping[str, str]] | None = None
     """Otherwise, private files that carry the key, by name in the rank's `secrets` folder."""
+    key_file_flag: str = ""
+    """The flag that such a file takes up."""
 
+    spans_nodes: bool = False
+    address_variable: str = ""
+    """Tells a rank its own address."""
+    workers_listen: bool = False
+    """Every rank takes the recipe's port."""
+    runs_on_ray: bool = False
+    router: "Engine | None" = None
+    """What stands in front of its prefill and decode servers, if it can split them."""
+    uses_torch: bool = False
+    """Its processes meet through Gloo and share semaphores, even on one node."""
 
-def as_text(value: object) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    weights: str = ""
+    """`transformers` for a folder with a config and a tokenizer, or `gguf`."""
+    memory: Memory = Memory()
+    faster_load: Callable[[Args], str] = lambda args: ""
+    """Advice for a slow load with these flags."""
+    trial: Callable[[list[str], bool], Said] | str = ""
+    """Tries a command without loading weights: a function for `nodes/scripts/examine.py`, or bash for `examine.sh`.
 
+    The function's source is run alone, on the engine's interpreter, so it holds its own imports.
+    """
+    programs: Programs = Programs()
 
-def dashed(key: str) -> str:
-    return key if key.startswith("-") else f"--{key}"
+    takes_parsers: bool = False
+    """It needs `reasoning-parser` and `tool-call-parser`, whose values are in `families.py`."""
+    tools_switch: str = ""
+    """A flag without which it ignores its tool parser."""
+    thinking_variables: tuple[str, ...] = ()
+    """Variables that claim to turn thinking on by default, and do not."""
+    api: Api | None = None
 
-
-def argparse_words(args: Mapping[str, FlagValue], can_negate: Callable[[str], bool] = lambda key: False) -> list[str]:
-    words: list[str] = []
-    for key, value in args.items():
-        if isinstance(value, bool):
-            words += [dashed(key)] if value else [f"--no-{key}"] if can_negate(key) else []
-        elif isinstance(value, list):
-            words += [dashed(key), *map(as_text, value)]
-        elif as_text(value).startswith("-") or "." in key:
-            # Apart from its flag, argparse would take such a value for another flag.
-            words.append(f"{dashed(key)}={as_text(value)}")
-        else:
-            words += [dashed(key), as_text(value)]
-    return words
+    def __str__(self) -> str:
+        return self.title or self.name

@@ -1,6 +1,8 @@
 """llama.cpp's server, on one node."""
 
-from orchestrator.engines.base import Engine, Seat, as_text, dashed
+from orchestrator.engines import flags
+from orchestrator.engines.base import Api, Engine, Load, Memory, Programs, Seat
+from orchestrator.engines.flags import Args, Flags, as_text, dashed
 
 # The flags that have a --no- form. Any other that is false is simply left out.
 _NEGATABLE = frozenset(
@@ -24,11 +26,88 @@ def command(seat: Seat) -> list[str]:
     return [*words, "--host", seat.host, "--port", str(seat.port)]
 
 
+def faster_load(args: Args) -> str:
+    if {"no-mmap", "load-mode", "-lm"} & args.keys():
+        return ""
+    return "Set `no-mmap: true` under `args`: on a Spark, mapped weights reach the GPU a page at a time."
+
+
+_TRIAL = r"""
+if (($#)); then
+    # Flags are read from the left, so the version is printed only if all of them were accepted.
+    if said=$("$@" --version 2>&1); then say flags; else say failed "$said"; fi
+fi
+if [[ $architecture ]] && file=$(mktemp); then
+    # A GGUF with no tensors and one key, its architecture: loading it fails at once, and the error tells which way.
+    length=$(printf '\\x%02x' "${#architecture}")
+    printf 'GGUF\3\0\0\0\0\0\0\0\0\0\0\0\1\0\0\0\0\0\0\0\24\0\0\0\0\0\0\0' >"$file"
+    printf 'general.architecture\10\0\0\0%b\0\0\0\0\0\0\0%s' "$length" "$architecture" >>"$file"
+    printf '\0%.0s' {1..32} >>"$file"
+    said=$(CUDA_VISIBLE_DEVICES='' "$1" --model "$file" --host 127.0.0.1 --port 0 2>&1)
+    [[ $said =~ unknown\ model\ architecture:\ [^$'\n']* ]] && say raised "${BASH_REMATCH[0]}" || say model
+    rm -f "$file"
+fi
+"""
+_FLAGS = Flags(
+    aliases={
+        "model": ("-m",),
+        "model-url": ("-mu",),
+        "hf-repo": ("-hf", "-hfr"),
+        "hf-file": ("-hff",),
+        "hf-token": ("-hft",),
+        "docker-repo": ("-dr",),
+        "alias": ("-a",),
+        "ctx-size": ("-c",),
+        "n-gpu-layers": ("-ngl", "gpu-layers"),
+        "flash-attn": ("-fa",),
+        "parallel": ("-np",),
+        "threads": ("-t",),
+        "batch-size": ("-b",),
+        "ubatch-size": ("-ub",),
+        "cache-type-k": ("-ctk",),
+        "cache-type-v": ("-ctv",),
+        "reasoning": ("-rea",),
+    },
+    owned=flags.ALWAYS_OWNED
+    | {"api-key-file": flags.USE_KEY, "hf-token": flags.USE_SECRETS}
+    | dict.fromkeys(("model", "model-url", "hf-repo", "hf-file", "docker-repo"), flags.USE_MODEL),
+    one_dash="short",
+)
+_FIXES = {
+    "garbage_output": "Check the GGUF file, then try without --cache-type-k, --cache-type-v and --flash-attn.",
+    "reasoning_leaked": "Start llama-server with --jinja --reasoning-format deepseek, and the model's own template.",
+    "answer_in_reasoning": "State the default with --reasoning on or --reasoning off, and use the model's own chat "
+    "template.",
+    "thinking_default_wrong": "Start llama-server with --reasoning {thinking}.",
+    "schema_ignored": "Look in the log for `failed to parse grammar`, and update llama.cpp: old builds ignore it.",
+    "tool_call_unparsed": "Start llama-server with --jinja, and a template that renders tool calls "
+    "(--chat-template-file).",
+    "reasoning_budget_ignored": "A request's cap applies only while --reasoning-budget is -1, with a template that "
+    "marks thoughts.",
+}
+
 ENGINE = Engine(
+    "llamacpp",
     command,
-    environment=lambda seat: {},
-    name_flag="alias",
+    title="llama.cpp",
+    program_folder="/app",
+    flags=_FLAGS,
     # Without metrics a hang cannot be told from a long prefill.
     defaults={"metrics": True},
+    name_flag="alias",
+    name_separator=",",
     key_variable="LLAMA_API_KEY",
+    weights="gguf",
+    memory=Memory(layers_flag="n-gpu-layers"),
+    faster_load=faster_load,
+    trial=_TRIAL,
+    programs=Programs(("llama-server", "ggml-rpc-server", "llama_cpp.server"), r"(^|/)llama\.cpp:server", port=8080),
+    api=Api(
+        listed_is_loaded=True,
+        load=Load("/slots", (), ("id_task", "n_prompt_tokens_processed", "next_token"), beside_metrics=True),
+        tokenize_field="content",
+        template_route="/apply-template",
+        cap=lambda limit: {"thinking_budget_tokens": limit, "reasoning_budget_tokens": limit},
+        fixes=_FIXES,
+    ),
 )

@@ -1,17 +1,18 @@
 """SGLang, whole or as prefill and decode servers behind its router."""
 
 import json
-from collections.abc import Sequence
 
-from orchestrator.engines.base import Engine, Seat, argparse_words
+from orchestrator.engines import flags
+from orchestrator.engines.base import Api, Engine, Load, Memory, Programs, Said, Seat
+from orchestrator.engines.flags import Flags, argparse_words
 from orchestrator.text import authority
 
-ROUTER_KEY_VARIABLE = "ORCHESTRATE_ROUTER_KEY"
+_ROUTER_KEY_VARIABLE = "ORCHESTRATE_ROUTER_KEY"
 _KEY_FILE = "api-key.yaml"
 _ROUTER = "sglang_router.launch_router"
 # The router takes its key only as a flag. Added from inside Python, the flag stays out of the process list.
 _ROUTER_WITH_KEY = (
-    f"import os, runpy, sys; sys.argv.append('--api-key=' + os.environ['{ROUTER_KEY_VARIABLE}']); "
+    f"import os, runpy, sys; sys.argv.append('--api-key=' + os.environ['{_ROUTER_KEY_VARIABLE}']); "
     f"runpy.run_module('{_ROUTER}', run_name='__main__')"
 )
 
@@ -30,9 +31,9 @@ def command(seat: Seat) -> list[str]:
     return [*words, "--host", seat.host, "--port", str(seat.port)]
 
 
-def router_command(seat: Seat, servers: Sequence[Seat]) -> list[str]:
+def router_command(seat: Seat) -> list[str]:
     words = ["python3", *(("-c", _ROUTER_WITH_KEY) if seat.has_key else ("-m", _ROUTER)), "--pd-disaggregation"]
-    for server in servers:
+    for server in seat.servers:
         words += [f"--{server.role}", f"http://{authority(server.host, server.port)}"]
         words += [str(server.rendezvous_port)] if server.role == "prefill" else []
     own = {"prometheus-host": "127.0.0.1", "prometheus-port": str(seat.rendezvous_port)}
@@ -40,12 +41,91 @@ def router_command(seat: Seat, servers: Sequence[Seat]) -> list[str]:
     return [*words, *argparse_words(args), "--host", seat.host, "--port", str(seat.port)]
 
 
+def trial(command: list[str], has_model: bool) -> Said:
+    from importlib import import_module, util
+
+    import_module("sglang.launch_server")
+    if util.find_spec("sglang.srt.plugins"):
+        import_module("sglang.srt.plugins").load_plugins()
+    args = import_module("sglang.srt.server_args").prepare_server_args(command[3:])
+    yield "flags", ""
+    if has_model:
+        config = import_module("sglang.srt.configs.model_config").ModelConfig.from_server_args(args)
+        import_module("sglang.srt.model_loader.utils").get_model_architecture(config)
+        yield "model", ""
+
+
+def router_trial(command: list[str], has_model: bool) -> Said:
+    from importlib import import_module
+
+    import_module("sglang_router.launch_router").parse_router_args(command[3:])
+    yield "flags", ""
+
+
+_USE_GROUPS = "Use the recipe's `prefill` and `decode`."
+_FLAGS = Flags(
+    aliases={
+        "tp-size": ("tensor-parallel-size", "tp"),
+        "pp-size": ("pipeline-parallel-size", "pp"),
+        "dp-size": ("data-parallel-size", "dp"),
+        "ep-size": ("expert-parallel-size", "ep"),
+        "model-path": ("model",),
+        "dist-init-addr": ("nccl-init-addr",),
+    },
+    owned=flags.ALWAYS_OWNED
+    | {"model-path": flags.USE_MODEL, "revision": flags.USE_REVISION}
+    | dict.fromkeys(("nnodes", "node-rank", "dist-init-addr"), flags.USE_NODES)
+    | dict.fromkeys(("disaggregation-mode", "disaggregation-bootstrap-port"), _USE_GROUPS),
+    sizes=("tp-size", "pp-size", "dp-size"),
+    folded_by={"dp-size": "enable-dp-attention"},
+    by_expert="ep-size: {size}",
+    abbreviates=True,
+    one_dash="long",
+)
+_ROUTER_FLAGS = Flags(
+    owned=flags.ALWAYS_OWNED | dict.fromkeys(("pd-disaggregation", "prefill", "decode", "worker-urls"), _USE_GROUPS),
+    abbreviates=True,
+)
+_FIXES = {
+    "reasoning_leaked": "Start SGLang with --reasoning-parser {reasoning_parser}.",
+    "answer_in_reasoning": "{match}, and state the default for both with --default-chat-template-kwargs {as_seen}.",
+    "reasoning_dropped": "{match}, or a newer SGLang.",
+    "thinking_default_wrong": "Start SGLang with --default-chat-template-kwargs {as_expected}; without that flag "
+    "(0.5), patch the template. SGLANG_DEFAULT_THINKING never reaches a Jinja template.",
+    "schema_ignored": "{match}, and do not set --grammar-backend none.",
+    "schema_suppresses_reasoning": "{match}.",
+    "tool_call_unparsed": "Start SGLang with --tool-call-parser {tool_parser}.",
+    "reasoning_budget_ignored": "Start SGLang with --enable-strict-thinking and --reasoning-parser {reasoning_parser}.",
+}
+
 ENGINE = Engine(
+    "sglang",
     command,
-    environment=lambda seat: {"SGLANG_HOST_IP": seat.address},
-    name_flag="served-model-name",
-    memory_flag="mem-fraction-static",
+    title="SGLang",
+    flags=_FLAGS,
     # Without metrics a hang cannot be told from a long prefill.
     defaults={"enable-metrics": True},
+    name_flag="served-model-name",
     key_files=lambda key: {_KEY_FILE: f"api-key: {json.dumps(key, ensure_ascii=False)}\n"},
+    key_file_flag="config",
+    spans_nodes=True,
+    address_variable="SGLANG_HOST_IP",
+    workers_listen=True,
+    router=Engine("router", router_command, flags=_ROUTER_FLAGS, key_variable=_ROUTER_KEY_VARIABLE, trial=router_trial),
+    uses_torch=True,
+    weights="transformers",
+    memory=Memory("mem-fraction-static", allowed_gap=0.1),
+    trial=trial,
+    programs=Programs(("sglang serve", "sglang.launch_server", _ROUTER), worker_title="sglang::", port=30000),
+    takes_parsers=True,
+    thinking_variables=("SGLANG_DEFAULT_THINKING", "SGLANG_ENABLE_THINKING"),
+    api=Api(
+        # Not `/server_info`, which in older versions holds the API key.
+        info_route="/model_info",
+        load=Load("/v1/loads", ("loads",), ("num_used_tokens", "gen_throughput")),
+        tokenize_field="prompt",
+        cap=lambda limit: {"custom_params": {"thinking_budget": limit}},
+        cap_variable="SGLANG_MAX_THINK_TOKENS",
+        fixes=_FIXES,
+    ),
 )

@@ -1,6 +1,8 @@
 """vLLM, on one node, on Ray, or in its own multi-node mode."""
 
-from orchestrator.engines.base import Engine, Seat, argparse_words
+from orchestrator.engines import flags
+from orchestrator.engines.base import Api, Engine, Memory, Programs, Said, Seat
+from orchestrator.engines.flags import Args, Flags, argparse_words
 
 # Every other boolean flag has a --no- form, and several default to on.
 _ONLY_SWITCH_ON = ("disable-", "no-", "-", "aggregate-engine-logging", "grpc", "enable-prompt-tokens-details")
@@ -18,13 +20,136 @@ def command(seat: Seat) -> list[str]:
     return [*words, "--headless"] if seat.index else [*words, "--host", seat.host, "--port", str(seat.port)]
 
 
-def environment(seat: Seat) -> dict[str, str]:
-    return {
-        "VLLM_HOST_IP": seat.address,
-        "VLLM_NO_USAGE_STATS": "1",
-        # Its own limit, 600 s, is shorter than an ordinary load. The recipe's `ready.timeout` is the one that counts.
-        "VLLM_ENGINE_READY_TIMEOUT_S": "86400",
-    }
+def trial(command: list[str], has_model: bool) -> Said:
+    """Runs the real `vllm serve` up to the moment that it would start serving."""
+    import argparse
+    import shutil
+    import sys
+    from contextlib import suppress
+    from importlib import import_module
+    from pathlib import Path
+    from typing import Any
+
+    if b"vllm.entrypoints.cli.main" not in Path(shutil.which("vllm") or "").read_bytes() or "--omni" in command:
+        yield "unasked", "its `vllm` command is not vLLM's own"
+        return
+    # `python -c` looks in the working folder first, which may hold a checkout that the real command never sees.
+    sys.path[:] = filter(None, sys.path)
+    cli = import_module("vllm.entrypoints.cli.main")
+    serve = import_module("vllm.entrypoints.cli.serve").ServeSubcommand
+    parsed: list[Any] = []
+    validate = serve.validate
+
+    def checked(self: Any, args: Any) -> None:
+        try:
+            validate(self, args)
+        except (TypeError, ValueError) as error:
+            argparse.ArgumentParser().error(str(error))
+
+    serve.cmd, serve.validate, sys.argv = staticmethod(parsed.append), checked, command
+    cli.main()
+    args = parsed[0]
+    args.model = args.model_tag or args.model
+    yield "flags", ""
+    tools = ("vllm.tool_parsers", "vllm.entrypoints.openai.tool_parsers")
+    for flag, name, modules, kind in (
+        ("reasoning-parser", args.reasoning_parser, ("vllm.reasoning",), "Reasoning"),
+        ("tool-call-parser", args.enable_auto_tool_choice and args.tool_call_parser, tools, "Tool"),
+    ):
+        for module in modules if name else ():
+            # A version that keeps its parsers elsewhere is left to speak for itself at launch.
+            with suppress(ImportError, AttributeError):
+                manager = getattr(import_module(module), f"{kind}ParserManager")
+                if plugin := getattr(args, f"{kind.lower()}_parser_plugin", None):
+                    getattr(manager, f"import_{kind.lower()}_parser")(plugin)
+                if name not in (known := manager.list_registered()):
+                    yield flag, " | ".join([name, *sorted(known)])
+                break
+    if has_model:
+        import_module("vllm.engine.arg_utils").AsyncEngineArgs.from_cli_args(args).create_model_config()
+        yield "model", ""
 
 
-ENGINE = Engine(command, environment, "served-model-name", "gpu-memory-utilization", key_variable="VLLM_API_KEY")
+def faster_load(args: Args) -> str:
+    if args.get("load-format", "auto") not in ("auto", "hf", "safetensors") or "safetensors-load-strategy" in args:
+        return ""
+    return (
+        "Set `load-format: fastsafetensors` under `args`: one Spark's start fell from 9 minutes to 2. Avoid it if "
+        "the weights exceed 80% of free memory. `load-format: instanttensor` cut a two-Spark weight load from "
+        "about 290 s to 70 s, at the cost of about 4 GiB of KV cache."
+    )
+
+
+_FLAGS = Flags(
+    aliases={
+        "tensor-parallel-size": ("-tp",),
+        "pipeline-parallel-size": ("-pp",),
+        "data-parallel-size": ("-dp",),
+        "prefill-context-parallel-size": ("-pcp",),
+        "decode-context-parallel-size": ("-dcp",),
+        "enable-expert-parallel": ("-ep",),
+        "quantization": ("-q",),
+        "gpu-memory-utilization": ("device-memory-utilization",),
+        "nnodes": ("-n",),
+        "node-rank": ("-r",),
+        "data-parallel-rank": ("-dpn",),
+        "data-parallel-start-rank": ("-dpr",),
+        "data-parallel-address": ("-dpa",),
+        "data-parallel-rpc-port": ("-dpp",),
+    },
+    owned=flags.ALWAYS_OWNED
+    | {"model": flags.USE_MODEL, "revision": flags.USE_REVISION, "uds": flags.USE_LISTEN, "hf-token": flags.USE_SECRETS}
+    | {"distributed-executor-backend": "Add `ray: true` for Ray, or leave it out for vLLM's own mode."}
+    | dict.fromkeys(("nnodes", "node-rank", "master-addr", "master-port", "headless"), flags.USE_NODES)
+    | {f"data-parallel-{name}": flags.USE_NODES for name in ("rank", "start-rank", "address", "rpc-port")},
+    sizes=("tensor-parallel-size", "pipeline-parallel-size", "data-parallel-size", "prefill-context-parallel-size"),
+    by_expert="enable-expert-parallel: true",
+    abbreviates=True,
+)
+_FIXES = {
+    "generation_hung": "Read every rank's log. CUDA graphs can deadlock across nodes: try --enforce-eager or a newer "
+    "NCCL.",
+    "garbage_output": "Remove any --load-format dummy. With FP4 weights on a GB10, try the Marlin kernels.",
+    "reasoning_leaked": "Start vLLM with --reasoning-parser {reasoning_parser}.",
+    "answer_in_reasoning": "{match}, and state the default for both with --default-chat-template-kwargs {as_seen}.",
+    "reasoning_dropped": "{match}, or a newer vLLM.",
+    "thinking_default_wrong": "Start vLLM with --default-chat-template-kwargs {as_expected}.",
+    "schema_ignored": "{match}: the grammar starts only when it reports the end of thought. Or turn thinking off.",
+    "schema_suppresses_reasoning": "{match}, and leave enable_in_reasoning out of --structured-outputs-config.",
+    "tool_call_unparsed": "Start vLLM with --enable-auto-tool-choice --tool-call-parser {tool_parser}.",
+    "reasoning_budget_ignored": "{match}. If the log says that reasoning token IDs failed to initialise, set "
+    "--reasoning-config.",
+}
+
+ENGINE = Engine(
+    "vllm",
+    command,
+    title="vLLM",
+    # Its own limit, 600 s, is shorter than an ordinary load. The recipe's `ready.timeout` is the one that counts.
+    environment={"VLLM_NO_USAGE_STATS": "1", "VLLM_ENGINE_READY_TIMEOUT_S": "86400"},
+    flags=_FLAGS,
+    name_flag="served-model-name",
+    key_variable="VLLM_API_KEY",
+    spans_nodes=True,
+    address_variable="VLLM_HOST_IP",
+    runs_on_ray=True,
+    uses_torch=True,
+    weights="transformers",
+    memory=Memory("gpu-memory-utilization", of_total=True, context_flag="max-model-len"),
+    faster_load=faster_load,
+    trial=trial,
+    programs=Programs(
+        (
+            "vllm serve",
+            "vllm.entrypoints.cli.main serve",
+            "vllm.entrypoints.openai.api_server",
+            "vllm.entrypoints.api_server",
+        ),
+        image=r"(^|/)vllm-openai[\w-]*(:|@|$)",
+        worker_title="VLLM::",
+        port=8000,
+    ),
+    takes_parsers=True,
+    tools_switch="enable-auto-tool-choice",
+    api=Api(listed_is_loaded=True, tokenize_field="prompt", raw_tokens_field="return_token_ids", fixes=_FIXES),
+)

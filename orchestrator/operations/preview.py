@@ -8,6 +8,7 @@ from orchestrator.config.inventory import Inventory
 from orchestrator.config.recipe import Container, Recipe
 from orchestrator.config.spec import Spec
 from orchestrator.disk import state_dir
+from orchestrator.engines import USUAL
 from orchestrator.findings import Finding
 from orchestrator.nodes.cluster import Cluster
 from orchestrator.operations.submit import completed_secrets
@@ -65,7 +66,7 @@ def doctor(spec: Spec, secrets: dict[str, str], request: Request, emit: Emit) ->
 
 def check_nodes(inventory: Inventory, emit: Emit) -> list[Finding]:
     """The checks that hold for any recipe, asked of one that would take every node."""
-    anything = Recipe(version=1, engine="vllm", model="/", nodes=len(inventory.nodes), container=Container(image="any"))
+    anything = Recipe(version=1, engine=USUAL, model="/", nodes=len(inventory.nodes), container=Container(image="any"))
     spec = Spec(name="doctor", recipe=anything, inventory=inventory)
     with looking(spec, {}, emit) as context:
         plan = assess(spec, context.facts, 0).plan

@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 
+from orchestrator.config.rules import key_problems
 from orchestrator.config.spec import Spec
-from orchestrator.engines import ENGINES
 from orchestrator.findings import Finding
 from orchestrator.nodes import sudo
 from orchestrator.nodes.facts import Facts, Instance
@@ -44,7 +44,11 @@ def assess(
     taken = {port for found in clearances.values() for port in found.staying_ports}
     taken |= {port for other in others if other.deployment not in replaced for port in other.ports}
     ranks = plan_ranks(spec, slots, facts, taken, number)
-    findings = []
+    # A recorded recipe is replayed with today's key, so no file's check has seen the two together.
+    findings = [
+        Finding(code=problem.code, severity="error", message=problem.message, fix=problem.fix)
+        for problem in key_problems(spec.recipe, spec.inventory)
+    ]
     for name, found in clearances.items():
         findings += [*found.findings, *_privileges(spec, facts[name], found)]
         findings += _room(spec, [slot for slot in slots if slot.node == name], facts[name], found)
@@ -77,7 +81,7 @@ def _gpus_of_others(spec: Spec, facts: Facts) -> set[int]:
 
 def _needs(spec: Spec, slots: Sequence[Slot], node: str, alongside: bool) -> Needs:
     first = node == slots[0].node
-    listens = first or (spec.recipe.engine == "sglang" and not spec.recipe.prefill)
+    listens = first or (spec.recipe.server.workers_listen and not spec.recipe.prefill)
     meeting = rendezvous_port(spec) if first else None
     return Needs(
         gpus=frozenset(gpu for slot in slots if slot.node == node for gpu in slot.gpus),
@@ -118,13 +122,13 @@ def _room(spec: Spec, slots: Sequence[Slot], facts: Facts, found: Clearance) -> 
                 message = (
                     f"{slot.name} asks for {gib(need)} of {gib(total)}, and what stays there holds {gib(staying)}."
                 )
-                fix = f"Lower {ENGINES[spec.recipe.engine].memory_flag}, or stop what stays."
+                fix = f"Lower {spec.recipe.server.memory.flag}, or stop what stays."
                 yield Finding(code="memory_wont_fit", severity="error", node=facts.node, message=message, fix=fix)
 
 
 def memory_needed(spec: Spec, fraction: float | None, total: int) -> int:
-    """What must be free for certain. vLLM takes its share of the total; SGLang takes a share of whatever is free."""
-    return int(fraction * total) if fraction and spec.recipe.engine == "vllm" else 0
+    """What must be free for certain."""
+    return int(fraction * total) if fraction and spec.recipe.server.memory.of_total else 0
 
 
 def _name_in_use(node: str, container: str) -> Finding:

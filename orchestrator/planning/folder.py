@@ -4,7 +4,7 @@ import base64
 from collections.abc import Mapping
 
 from orchestrator.config.spec import Spec
-from orchestrator.engines import ENGINES, ray
+from orchestrator.engines import ray
 from orchestrator.planning.plan import Rank
 
 Files = dict[str, tuple[int, str]]
@@ -13,8 +13,8 @@ Files = dict[str, tuple[int, str]]
 
 def rank_files(spec: Spec, rank: Rank, secrets: Mapping[str, str]) -> Files:
     private = {name: secrets.get(name, "") for name in (*rank.secrets, *([ray.TOKEN] if spec.recipe.ray else []))}
-    if spec.inventory.api_key and rank.role != "worker":
-        private |= ENGINES[spec.recipe.engine].key_files(secrets.get(spec.inventory.api_key, ""))
+    if spec.inventory.api_key and rank.role != "worker" and spec.recipe.server.key_files:
+        private |= spec.recipe.server.key_files(secrets.get(spec.inventory.api_key, ""))
     files = encoded(rank.files) | encoded({f"secrets/{name}": value for name, value in private.items()}, 0o600)
     for index, patch in enumerate(spec.patches.values()):
         files[f"patches/{index}"] = (0o755 if patch.executable else 0o644, patch.base64)

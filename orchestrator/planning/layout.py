@@ -6,9 +6,7 @@ from dataclasses import dataclass, field
 
 from orchestrator.config.recipe import Group
 from orchestrator.config.spec import Spec
-from orchestrator.engines import ENGINES
-from orchestrator.engines.base import Args
-from orchestrator.engines.flags import find_flag, flag_value, parallel_size
+from orchestrator.engines.flags import Args
 from orchestrator.errors import Refusal
 from orchestrator.nodes.facts import Facts
 from orchestrator.planning.plan import Role
@@ -28,15 +26,18 @@ class Slot:
     memory_fraction: float | None = None
 
 
-def served_name(spec: Spec) -> str:
-    recipe = spec.recipe
-    named = flag_value(recipe.engine, recipe.args, ENGINES[recipe.engine].name_flag) or recipe.model
+def served_name(spec: Spec) -> str | None:
+    """None where only the server can tell."""
+    recipe, engine = spec.recipe, spec.recipe.server
+    if not engine.name_flag:
+        return None
+    named = recipe.flag(engine.name_flag) or recipe.model
     first = str(named[0] if isinstance(named, list) else named)
-    return first.split(",")[0] if recipe.engine == "llamacpp" else first
+    return first.split(engine.name_separator)[0] if engine.name_separator else first
 
 
 def gpus_per_node(spec: Spec) -> int:
-    return math.ceil(parallel_size(spec.recipe.engine, spec.recipe.args) / len(spec.nodes))
+    return math.ceil(spec.recipe.server.flags.parallel_size(spec.recipe.args) / len(spec.nodes))
 
 
 def lay_out(spec: Spec, facts: Mapping[str, Facts], avoid: Mapping[str, Set[int]]) -> list[Slot]:
@@ -63,8 +64,8 @@ def _gpus(spec: Spec, facts: Facts, avoid: Set[int]) -> tuple[int, ...]:
         return wanted
     present = [gpu.index for gpu in facts.gpus or ()]
     if wanted is None:
-        # llama.cpp has no parallel size: it spreads over whatever it sees.
-        wanted = max(len(present), 1) if spec.recipe.engine == "llamacpp" else gpus_per_node(spec)
+        # An engine with no parallel size spreads over whatever it sees.
+        wanted = gpus_per_node(spec) if spec.recipe.server.flags.sizes else max(len(present), 1)
     if len(present) < wanted:
         return tuple(range(wanted))
     return tuple(sorted(sorted(present, key=lambda index: index in avoid)[:wanted]))
@@ -83,14 +84,14 @@ def _group(spec: Spec, role: Role, group: Group, node: str, facts: Mapping[str, 
 
 
 def _slot(spec: Spec, name: str, facts: Facts, role: Role, gpus: tuple[int, ...], group: Group | None = None) -> Slot:
-    recipe, engine = spec.recipe, ENGINES[spec.recipe.engine]
+    recipe, engine = spec.recipe, spec.recipe.server
     args = recipe.args | (group.args if group else {})
     defaults: Args = {engine.name_flag: recipe.model, **engine.defaults}
-    if engine.memory_flag and facts.unified_memory:
-        defaults[engine.memory_flag] = UNIFIED_MEMORY_FRACTION
-    args |= {flag: value for flag, value in defaults.items() if not find_flag(recipe.engine, args, flag)}
+    if facts.unified_memory:
+        defaults[engine.memory.flag] = UNIFIED_MEMORY_FRACTION
+    args |= {flag: value for flag, value in defaults.items() if flag and not engine.flags.find(args, flag)}
     try:
-        fraction = float(str(flag_value(recipe.engine, args, engine.memory_flag))) if engine.memory_flag else None
+        fraction = float(str(engine.flags.value(args, engine.memory.flag)))
     except ValueError:
         fraction = None
     return Slot(name, facts.node, role, gpus, args, group.env if group else {}, fraction)

@@ -5,10 +5,10 @@ import itertools
 import json
 import posixpath
 from collections.abc import Mapping, Sequence, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from orchestrator.config.spec import Spec, Weights
-from orchestrator.engines import ENGINES, environment, ray, sglang
+from orchestrator.engines import environment, ray
 from orchestrator.engines.base import Seat
 from orchestrator.errors import Refusal
 from orchestrator.nodes import runtimes
@@ -114,7 +114,7 @@ def _seats(spec: Spec, slots: Sequence[Slot], facts: Mapping[str, Facts], taken_
                 on_ray=recipe.ray is not None,
             )
         )
-    return seats
+    return [replace(seat, servers=tuple(seats[1:])) if seat.role == "router" else seat for seat in seats]
 
 
 @dataclass(frozen=True)
@@ -138,7 +138,7 @@ class _Builder:
         venv = on_node(spec.recipe.process.venv or "", facts) if spec.recipe.process else None
         files["prepare.sh"] = scripts.prepare_script(spec, venv, secrets, env)
         if spec.recipe.ray:
-            files |= ray.files({*own, *environment.STALE_IN_IMAGES, "VLLM_API_KEY"})
+            files |= ray.files({*own, *environment.STALE_IN_IMAGES, spec.recipe.server.key_variable})
         labels = self._labels(slot, ports)
         options: list[str] = []
         if container and image:
@@ -173,8 +173,7 @@ class _Builder:
 
     def _ports(self, seat: Seat) -> tuple[int, ...]:
         if seat.role == "worker":
-            # SGLang's other ranks run a stub server.
-            return (seat.port,) if self.spec.recipe.engine == "sglang" else ()
+            return (seat.port,) if self.spec.recipe.server.workers_listen else ()
         return tuple(filter(None, (seat.port, seat.rendezvous_port)))
 
     def _gpu_choice(self, slot: Slot) -> str:
@@ -184,12 +183,12 @@ class _Builder:
         return "all" if slot.gpus and takes_all else ",".join(map(str, slot.gpus))
 
     def _own_environment(self, slot: Slot, seat: Seat, cache: str) -> dict[str, str]:
-        recipe = self.spec.recipe
-        own = ENGINES[recipe.engine].environment(seat) | environment.caches(cache, self.facts[slot.node].hub)
-        own["PYTHONUNBUFFERED"] = "1"
+        recipe, engine = self.spec.recipe, self.spec.recipe.server
+        own = {engine.address_variable: seat.address} if engine.address_variable else {}
+        own |= {**engine.environment, **environment.caches(cache, self.facts[slot.node].hub), "PYTHONUNBUFFERED": "1"}
         if link := self.fabric.get(slot.node):
             own |= environment.fabric(seat.head_address, link.interface, link.rdma_devices, mesh=link.mesh)
-        elif recipe.engine != "llamacpp":
+        elif engine.uses_torch:
             own["GLOO_SOCKET_IFNAME"] = "lo"
         if recipe.ray:
             own |= ray.environment(seat)
@@ -205,8 +204,7 @@ class _Builder:
 
     def _secret_variables(self, seat: Seat) -> dict[str, str]:
         variables = {name: name for name in self.spec.recipe.secrets}
-        key_variable = ENGINES[self.spec.recipe.engine].key_variable
-        key_variable = sglang.ROUTER_KEY_VARIABLE if seat.role == "router" else key_variable
+        key_variable = self.spec.recipe.program(seat.role).key_variable
         if seat.has_key and key_variable and self.spec.inventory.api_key:
             variables[key_variable] = self.spec.inventory.api_key
         return variables
@@ -215,16 +213,13 @@ class _Builder:
         """The rank's main command, its `ray start`, and the files that lead up to them."""
         recipe = self.spec.recipe
         files: dict[str, str] = {}
-        awaited: list[tuple[str, int]] = []
         first: list[list[str]] = []
         ray_start = ray.start_command(seat, gpus_per_node(self.spec), recipe.ray.object_store) if recipe.ray else []
-        if seat.role == "router":
-            command = sglang.router_command(seat, self.seats[1:])
-            awaited = [(server.host, server.port) for server in self.seats[1:]]
-        elif ray_start and seat.index:
+        if ray_start and seat.index:
             command, awaited = ray_start, [(seat.head_address, seat.rendezvous_port)]
         else:
-            command = ENGINES[recipe.engine].command(seat)
+            command = recipe.program(seat.role).command(seat)
+            awaited = [(server.host, server.port) for server in seat.servers]
         if ray_start and not seat.index:
             first = [ray_start, ray.join_command(seat, {peer.address: gpus_per_node(self.spec) for peer in self.seats})]
             files["ray_join.py"] = scripts.shipped("ray_join.py")

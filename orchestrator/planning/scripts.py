@@ -22,9 +22,8 @@ def prepare_script(spec: Spec, venv: str | None, secrets: Mapping[str, str], own
     lines = [shlex.join(["unset", *(name for name in STALE_IN_IMAGES if name not in own_variables), *empty])]
     if venv:
         lines.append(f'export PATH={shlex.quote(venv)}/bin:"$PATH"')
-    if recipe.engine == "llamacpp":
-        # Its official images keep the server here, off the PATH.
-        lines.append('export PATH="$PATH:/app"')
+    if recipe.server.program_folder:
+        lines.append(f'export PATH="$PATH:{recipe.server.program_folder}"')
     for name, secret in secrets.items():
         # Going on with an empty value would leave the server open to anyone.
         file = f'"$orchestrate_folder/secrets/{secret}"'

@@ -25,7 +25,7 @@ _FIXES = {
     "remote_code_required": "Add `trust-remote-code: true` to `args`, if you trust the model's code.",
     "context_too_long": "Ask for a shorter context.",
     "package_mismatch": "Check the mods and patches, or rebuild the image.",
-    "ray_missing": "Remove `ray` from the recipe to use vLLM's own multi-node mode, or use an image that has Ray.",
+    "ray_missing": "Remove the recipe's `ray` to use the engine's own multi-node mode, or use an image that has Ray.",
 }
 _BEFORE_THE_SCRIPT = {
     "mod_failed": r"orchestrate: mod .* failed with status",
@@ -80,8 +80,8 @@ def judge(rank: Rank, world: str, answers: Answers) -> Iterator[Finding]:
         yield _error("ray_missing", node, f"{world} has no Ray.")
     if (program := answers.get("missing", "ray")) != "ray":
         yield _error("command_not_found", node, f"{world} has no `{program}` on its PATH.")
-    llamacpp = re.search(r"error(: invalid arg| while handling arg).*?(?=\s+usage:|$)", answers.get("failed", ""))
-    if said := llamacpp[0] if llamacpp else answers.get("rejected"):
+    complaint = re.search(r"error(: invalid arg| while handling arg).*?(?=\s+usage:|$)", answers.get("failed", ""))
+    if said := complaint[0] if complaint else answers.get("rejected"):
         is_unknown = re.match("unrecognized arguments|ambiguous option|error: invalid argument", said)
         yield _error("unknown_flag" if is_unknown else "invalid_setting", node, f"{world} says: {said[:800]}")
     elif "failed" in answers:

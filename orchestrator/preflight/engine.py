@@ -1,5 +1,6 @@
 """Asks the engine itself, in a throwaway copy of each rank's world."""
 
+import inspect
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,7 +12,7 @@ from orchestrator.nodes.cluster import each
 from orchestrator.nodes.runtimes import Mount
 from orchestrator.nodes.shell import Completed
 from orchestrator.planning.context import Context
-from orchestrator.planning.plan import Rank
+from orchestrator.planning.plan import Rank, Role
 from orchestrator.planning.ranks import on_node
 from orchestrator.preflight import answers, cache
 from orchestrator.preflight.found import error, unknown
@@ -35,10 +36,14 @@ _STAMP = (
 def ask_engines(context: Context, ranks: Sequence[Rank], places: Mapping[str, Place]) -> list[Finding]:
     """`places` has the nodes where the model is whole. Servers of one role on one node would answer alike."""
     chosen = {(rank.node, rank.role): _without_absent_model(context, rank) for rank in reversed(ranks)}
-    asked = each(
-        reversed(chosen),
-        lambda key: _ask(context, chosen[key], places.get(key[0]), len([k for k in chosen if k[0] == key[0]])),
-    )
+
+    def ask(key: tuple[str, Role]) -> tuple[answers.Answers, list[Finding]]:
+        rank, at_once = chosen[key], len([other for other in chosen if other[0] == key[0]])
+        # A Ray worker runs no server, and still needs the engine.
+        program = next((one for one in ranks if one.role == "head"), rank).command[0]
+        return _ask(context, rank, program, places.get(rank.node), at_once)
+
+    asked = each(reversed(chosen), ask)
     findings = [finding for _, found in asked.values() for finding in found]
     return [*findings, *_same_ray({node: said["ray"] for (node, _), (said, _) in asked.items() if said.get("ray")})]
 
@@ -60,10 +65,10 @@ def _without_absent_model(context: Context, rank: Rank) -> Rank:
     return rank.model_copy(update={"docker_options": tuple(options)})
 
 
-def _question(context: Context, rank: Rank, place: Place | None, *, imports: bool) -> list[str]:
+def _question(context: Context, rank: Rank, program: str, place: Place | None, *, imports: bool) -> list[str]:
     recipe = context.spec.recipe
     command = list(rank.command) if imports else []
-    programs = dict.fromkeys(["vllm" if recipe.engine == "vllm" else rank.command[0], *rank.ray_start[:1]])
+    programs = dict.fromkeys([program, *rank.ray_start[:1]])
     config = place.config if place else {}
     architecture = str(config.get("general.architecture", "")) if imports else ""
     script = Path(__file__).with_name("examine.sh").read_text(encoding="utf-8")
@@ -73,10 +78,12 @@ def _question(context: Context, rank: Rank, place: Place | None, *, imports: boo
         "yes" if rank.gpus else "",
         architecture if re.fullmatch(r"[\w.-]{1,64}", architecture, re.ASCII) else "",
     ]
-    if recipe.engine == "llamacpp":
-        return [*words, "llamacpp", *command]
+    trial = recipe.program(rank.role).trial
+    if isinstance(trial, str):
+        return [*words, "bash", trial, *command]
     question = {
-        "engine": "router" if rank.role == "router" else recipe.engine,
+        "source": inspect.getsource(trial),
+        "function": trial.__name__,
         "command": command,
         # A speculator's folder stands for another model, which vLLM swaps in later.
         "has_model": place is not None and "speculators_config" not in config,
@@ -102,14 +109,16 @@ def _entries(context: Context, rank: Rank, place: Place | None, question: list[s
     )
 
 
-def _ask(context: Context, rank: Rank, place: Place | None, at_once: int) -> tuple[answers.Answers, list[Finding]]:
+def _ask(
+    context: Context, rank: Rank, program: str, place: Place | None, at_once: int
+) -> tuple[answers.Answers, list[Finding]]:
     recipe, node = context.spec.recipe, rank.node
     world = recipe.container.image if recipe.container else "the engine's environment"
-    imports = rank.role != "worker"
+    imports = rank.role != "worker" and bool(recipe.program(rank.role).trial)
     modified = bool(context.spec.mods or recipe.before)
     available = context.facts[node].memory.get("MemAvailable", _TO_IMPORT * at_once) // at_once
     try:
-        question = _question(context, rank, place, imports=imports)
+        question = _question(context, rank, program, place, imports=imports)
         entry, flags_entry = _entries(context, rank, place, question)
         if (said := cache.load(entry)) is not None:
             return said, list(answers.judge(rank, world, said))
@@ -122,7 +131,7 @@ def _ask(context: Context, rank: Rank, place: Place | None, at_once: int) -> tup
                 findings += answers.judge_from_memory(rank, world, options)
             if modified or available < _TO_START:
                 return {}, findings
-            question = _question(context, rank, place, imports=False)
+            question = _question(context, rank, program, place, imports=False)
         context.emit(Event(kind="note", text=f"Trying the recipe in {world}", subject=node))
         done = run_trial(context, rank, question, deadline=_WITH_MODS_SECONDS if modified else _TRIAL_SECONDS)
     except OrchestrateError as failure:

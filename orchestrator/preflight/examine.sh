@@ -1,5 +1,5 @@
 # Usage: examine.sh PROGRAMS GPUS ARCHITECTURE python SOURCE QUESTION
-#        examine.sh PROGRAMS GPUS ARCHITECTURE llamacpp [COMMAND...]
+#        examine.sh PROGRAMS GPUS ARCHITECTURE bash SCRIPT [COMMAND...]
 #
 # Runs in a rank's world, which may have no Python. Each answer is one tagged line.
 programs=$1 gpus=$2 architecture=$3 kind=$4
@@ -21,18 +21,7 @@ if [[ $kind == python ]]; then
     exec $python -c "$@"
 fi
 
-if (($#)); then
-    # Flags are read from the left, so the version is printed only if all of them were accepted.
-    if said=$("$@" --version 2>&1); then say flags; else say failed "$said"; fi
-fi
-if [[ $architecture ]] && file=$(mktemp); then
-    # A GGUF with no tensors and one key, its architecture: loading it fails at once, and the error tells which way.
-    length=$(printf '\\x%02x' "${#architecture}")
-    printf 'GGUF\3\0\0\0\0\0\0\0\0\0\0\0\1\0\0\0\0\0\0\0\24\0\0\0\0\0\0\0general.architecture\10\0\0\0%b\0\0\0\0\0\0\0%s' \
-        "$length" "$architecture" >"$file"
-    printf '\0%.0s' {1..32} >>"$file"
-    said=$(CUDA_VISIBLE_DEVICES='' "$1" --model "$file" --host 127.0.0.1 --port 0 2>&1)
-    [[ $said =~ unknown\ model\ architecture:\ [^$'\n']* ]] && say raised "${BASH_REMATCH[0]}" || say model
-    rm -f "$file"
-fi
+script=$1
+shift
+eval "$script"
 say finished

@@ -77,7 +77,7 @@ def earlyoom_threshold(argv: Sequence[str], total: int) -> float:
 def logout(spec: Spec, facts: Facts, removes_ipc: bool) -> Iterator[Finding]:
     container = spec.recipe.container
     as_login_user = container and (container.user or "").partition(":")[0] == str(facts.uid) and facts.uid >= 1000
-    if removes_ipc and as_login_user and container and container.ipc == "host" and spec.recipe.engine != "llamacpp":
+    if removes_ipc and as_login_user and container and container.ipc == "host" and spec.recipe.server.uses_torch:
         message = f"when {facts.user} logs out, logind deletes the semaphores of an engine that runs as that user."
         fix = f"On {facts.node}: sudo loginctl enable-linger {shlex.quote(facts.user)}"
         yield warning("remove_ipc", facts.node, message, fix)

@@ -1,12 +1,12 @@
 """Whether a model splits over the ranks and fits their memory, from its config and its size. No I/O."""
 
+import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from orchestrator.config.spec import Spec
-from orchestrator.engines.base import Args
-from orchestrator.engines.flags import flag_value, is_count, tensor_parallel_size
+from orchestrator.engines.flags import Args
 from orchestrator.findings import Finding
 from orchestrator.nodes.facts import Facts
 from orchestrator.planning.plan import Rank
@@ -27,23 +27,17 @@ def _count(config: Config, key: str) -> int:
     return value if isinstance(value, int) and value > 0 else 0
 
 
-def _number(engine: str, args: Args, flag: str) -> int:
-    value = flag_value(engine, args, flag)
-    return int(str(value)) if is_count(value) else 0
-
-
 def _overridden(args: Args) -> bool:
     return any(key.startswith(("hf-overrides", "json-model-override-args", "hf-config-path")) for key in args)
 
 
 def split(spec: Spec, args: Args, config: Config) -> Iterator[Finding]:
-    engine, text = spec.recipe.engine, _text_config(config)
-    size = attention = tensor_parallel_size(engine, args)
-    if args.get("enable-dp-attention"):
-        attention = max(size // (_number(engine, args, "dp-size") or 1), 1)
+    flags, text = spec.recipe.server.flags, _text_config(config)
+    size = flags.tensor_parallel_size(args)
+    replicas = math.prod(flags.count(args, name) or 1 for name, switch in flags.folded_by.items() if args.get(switch))
+    attention = max(size // replicas, 1)
     heads = _count(text, "num_attention_heads")
     kv_heads = 0 if text.get("kv_lora_rank") else _count(text, "num_key_value_heads")
-    pipeline = "pp-size" if engine == "sglang" else "pipeline-parallel-size"
     odd = f"{heads} attention heads" if heads % attention else ""
     if not odd and kv_heads % attention and attention % kv_heads:
         odd = f"{kv_heads} key-value heads"
@@ -51,16 +45,24 @@ def split(spec: Spec, args: Args, config: Config) -> Iterator[Finding]:
         # Some patches pad the heads, and so does SGLang on a CPU.
         may_pad = _is_modified(spec) or _overridden(args) or args.get("device") == "cpu"
         message = f"{spec.recipe.model} has {odd}, which do not split {attention} ways."
-        fix = f"Use a tensor-parallel size that divides them, or split by layers with `{pipeline}`."
+        fix = "Use a tensor-parallel size that divides them"
+        fix += f", or split by layers with `{flags.sizes[1]}`." if flags.sizes[1:] else "."
         yield (warning if may_pad else error)("model_not_divisible", "", message, fix)
     quantization = config.get("quantization_config")
     blocks = quantization.get("weight_block_size") if isinstance(quantization, dict) else None
     block = blocks[0] if isinstance(blocks, list) and blocks and isinstance(blocks[0], int) else 0
-    by_expert = flag_value(engine, args, "enable-expert-parallel") or _number(engine, args, "ep-size") > 1
+    by_expert = flags.value(args, "enable-expert-parallel") or flags.count(args, "ep-size") > 1
     width = _count(text, "moe_intermediate_size")
-    if block and size > 1 and width % (size * block) and not by_expert and not args.get("moe-a2a-backend"):
+    if (
+        flags.by_expert
+        and block
+        and size > 1
+        and width % (size * block)
+        and not by_expert
+        and not args.get("moe-a2a-backend")
+    ):
         message = f"Its experts are {width} wide, which {size} ranks cannot share in whole blocks of {block}."
-        flag = f"ep-size: {size}" if engine == "sglang" else "enable-expert-parallel: true"
+        flag = flags.by_expert.format(size=size)
         yield warning("model_not_divisible", "", message, f"Unless the image pads them, add `{flag}`.")
 
 
@@ -70,19 +72,19 @@ def _is_modified(spec: Spec) -> bool:
 
 def least_share(spec: Spec, args: Args, config: Config) -> float:
     """The smallest part of the files' size that could end up in GPU memory."""
-    engine = spec.recipe.engine
+    flags, memory = spec.recipe.server.flags, spec.recipe.server.memory
     switched_on = [key for key, value in (*args.items(), *spec.recipe.env.items()) if value not in (False, "0", "")]
     if any(_OFFLOADS.search(key) and "no-" not in key for key in switched_on) or _overridden(args):
         return 0
-    if engine == "llamacpp":
-        # Unless told to put every layer on the GPU, it leaves what does not fit on disk.
-        layers = flag_value(engine, args, "n-gpu-layers")
-        return 0.5 if layers == "all" or _number(engine, args, "n-gpu-layers") >= 99 else 0
+    if not memory.flag:
+        # Unless told to put every layer on the GPU, it may leave what does not fit on disk.
+        every = flags.value(args, memory.layers_flag) == "all" or flags.count(args, memory.layers_flag) >= 99
+        return 0.5 if every else 0
     # A vision tower or a draft head may stay on disk.
     share = 0.5 if _is_modified(spec) else 0.9
     if "float32" in (config.get("dtype"), config.get("torch_dtype")):
         share /= 2
-    if "quantization_config" not in config and (flag_value(engine, args, "quantization") or args.get("torchao-config")):
+    if "quantization_config" not in config and (flags.value(args, "quantization") or args.get("torchao-config")):
         share /= 4
     return share
 
@@ -111,6 +113,7 @@ def fit(
     size: int,
 ) -> Iterator[Finding]:
     """`ranks` are those of one server, and `size` is that of the weights."""
+    engine, memory = spec.recipe.server, spec.recipe.server.memory
     rooms = [_room(rank, facts[rank.node], staying.get(rank.node, 0), args) for rank in ranks]
     there, allowed = (sum(room[index] for room in rooms) for index in (0, 1))
     nodes = " and ".join(dict.fromkeys(rank.node for rank in ranks))
@@ -123,24 +126,22 @@ def fit(
         yield (error if size * least_share(spec, args, config) > allowed else warning)(
             "model_too_large", "", message, fix
         )
-    elif spec.recipe.engine == "vllm" and not any(key.startswith("kv-cache-memory") for key in args):
-        tokens = _context_length(args, _text_config(config))
+    elif memory.context_flag and not any(key.startswith("kv-cache-memory") for key in args):
+        tokens = _context_length(args.get(memory.context_flag), _text_config(config))
         if (needed := tokens * kv_bytes_per_token(args, _text_config(config))) > allowed - size:
             message = f"One request of {tokens} tokens needs about {gib(needed)} of KV cache; "
             message += f"the weights leave {gib(allowed - size)}."
             yield warning(
-                "kv_cache_too_small", "", message, "Lower `max-model-len`, or raise `gpu-memory-utilization`."
+                "kv_cache_too_small", "", message, f"Lower `{memory.context_flag}`, or raise `{memory.flag}`."
             )
-    if spec.recipe.engine == "sglang" and min(rooms)[0] < 0.9 * max(rooms)[0]:
+    if memory.allowed_gap and min(rooms)[0] < (1 - memory.allowed_gap) * max(rooms)[0]:
         node = ranks[rooms.index(min(rooms))].node
-        message = (
-            f"{gib(min(rooms)[0])} will be free, against {gib(max(rooms)[0])} elsewhere. SGLang allows a gap of 10%."
-        )
+        message = f"{gib(min(rooms)[0])} will be free, against {gib(max(rooms)[0])} elsewhere. "
+        message += f"{engine} allows a gap of {memory.allowed_gap:.0%}."
         yield warning("memory_unbalanced", node, message, f"Stop what else runs on the GPU of {node}.")
 
 
-def _context_length(args: Args, text: Config) -> int:
-    written = args.get("max-model-len")
+def _context_length(written: object, text: Config) -> int:
     if written is None:
         return _count(text, "max_position_embeddings")
     match = re.fullmatch(r"([0-9]{1,10})([kKmM]?)", str(written))

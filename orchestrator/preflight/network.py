@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from orchestrator.config.inventory import Node
+from orchestrator.engines import ENGINES
 from orchestrator.findings import Finding
 from orchestrator.nodes.facts import Facts, Interface
 from orchestrator.planning.plan import Rank
@@ -149,9 +150,8 @@ def variables(
     if spans_nodes:
         if (nccl := written.get("NCCL_SOCKET_IFNAME")) and names and not any(selects(nccl, name) for name in names):
             wrong["NCCL_SOCKET_IFNAME"] = "interface"
-        wrong |= {
-            name: "address" for name in ("VLLM_HOST_IP", "SGLANG_HOST_IP") if not _has(facts, written.get(name, ""))
-        }
+        own_address = (engine.address_variable for engine in ENGINES.values())
+        wrong |= {name: "address" for name in own_address if not _has(facts, written.get(name, ""))}
         if written.get("NCCL_IB_HCA") and rank.env.get("NCCL_NET") == "IB" and not _devices(rank, facts):
             wrong["NCCL_IB_HCA"] = "active RDMA device"
     for name, thing in wrong.items():

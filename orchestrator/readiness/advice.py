@@ -1,4 +1,4 @@
-"""What each finding means, what it does not mean, and its fix in the engine's own flags."""
+"""What each finding means, what it does not mean, and its fix where the engine has none of its own."""
 
 import json
 from typing import NamedTuple
@@ -13,21 +13,16 @@ class Advice(NamedTuple):
     meaning: str
     fix: str
     look_alike: str = ""
-    vllm: str = ""
-    """This engine's own fix, where it has one."""
-    sglang: str = ""
-    llamacpp: str = ""
 
 
 _LOG = "Read the server's log from the time of this request."
-_MATCH = "Use the reasoning parser that matches the model (--reasoning-parser {reasoning_parser})"
 
 # In the order in which a reply is read, which is also the order of precedence for the headline.
 ADVICE = {
     "unreachable": Advice(
         "Nothing accepts connections at this address.",
         "Check the host and the port, and that the server runs and listens on this interface.",
-        "vLLM and SGLang refuse connections while they load, so this alone is not a crash.",
+        "Many servers refuse connections while they load, so this alone is not a crash.",
     ),
     "unauthorized": Advice(
         "The server wants an API key, and got none or another.",
@@ -42,14 +37,11 @@ ADVICE = {
         "The server takes requests and does not finish them. /health can stay 200 throughout.",
         "Read every rank's log. If the server is only slow or queueing, raise --timeout or `ready.token_timeout`.",
         "This is not slow thinking: tokens that arrive count as progress.",
-        vllm="Read every rank's log. CUDA graphs can deadlock across nodes: try --enforce-eager or a newer NCCL.",
     ),
     "garbage_output": Advice(
         "The model computes nonsense: wrong weights, or a kernel or quantization that is wrong on this GPU.",
         "Check the weights, then try another quantization or backend.",
         "It may end in `length`, but more tokens would not help.",
-        vllm="Remove any --load-format dummy. With FP4 weights on a GB10, try the Marlin kernels.",
-        llamacpp="Check the GGUF file, then try without --cache-type-k, --cache-type-v and --flash-attn.",
     ),
     "request_rejected": Advice(
         "Every client that sends this gets an error.",
@@ -64,24 +56,16 @@ ADVICE = {
         "Clients get thoughts mixed into the answer, and an empty reasoning field.",
         "Turn on the server's reasoning parser for this model.",
         "The model is fine. If you want thoughts inline, say so with `ready.inline_reasoning` or --inline-reasoning.",
-        vllm="Start vLLM with --reasoning-parser {reasoning_parser}.",
-        sglang="Start SGLang with --reasoning-parser {reasoning_parser}.",
-        llamacpp="Start llama-server with --jinja --reasoning-format deepseek, and the model's own template.",
     ),
     "answer_in_reasoning": Advice(
         "The parser waits for an end of thought that never comes, so clients get no answer.",
         "Make the reasoning parser and the chat template agree on whether the model thinks.",
         "The budget did not run out: the model stopped by itself.",
-        vllm=f"{_MATCH}, and state the default for both with --default-chat-template-kwargs {{as_seen}}.",
-        sglang=f"{_MATCH}, and state the default for both with --default-chat-template-kwargs {{as_seen}}.",
-        llamacpp="State the default with --reasoning on or --reasoning off, and use the model's own chat template.",
     ),
     "reasoning_dropped": Advice(
         "Clients wait for tokens that they never see.",
         "Check that the reasoning parser fits the model, and that nothing in between strips the reasoning field.",
         "Both `reasoning` and `reasoning_content` were read.",
-        vllm=f"{_MATCH}, or a newer vLLM.",
-        sglang=f"{_MATCH}, or a newer SGLang.",
     ),
     "stream_mismatch": Advice(
         "The streaming and the whole-reply parsers disagree, so some clients get a broken reply.",
@@ -99,10 +83,6 @@ ADVICE = {
     "thinking_default_wrong": Advice(
         "Clients that say nothing about thinking get the opposite of what you expect.",
         "Set the default in the server's chat template.",
-        vllm="Start vLLM with --default-chat-template-kwargs {as_expected}.",
-        sglang="Start SGLang with --default-chat-template-kwargs {as_expected}; without that flag (0.5), patch the "
-        "template. SGLANG_DEFAULT_THINKING never reaches a Jinja template.",
-        llamacpp="Start llama-server with --reasoning {thinking}.",
     ),
     "thinking_switch_ignored": Advice(
         "Clients cannot choose whether the model thinks.",
@@ -113,23 +93,15 @@ ADVICE = {
         "The server accepts `response_format` and does not enforce it.",
         "Look in the server's log for a grammar that failed to compile.",
         "The budget did not run out: the answer was complete.",
-        vllm=f"{_MATCH}: the grammar starts only when it reports the end of thought. Or turn thinking off.",
-        sglang=f"{_MATCH}, and do not set --grammar-backend none.",
-        llamacpp="Look in the log for `failed to parse grammar`, and update llama.cpp: old builds ignore it.",
     ),
     "schema_suppresses_reasoning": Advice(
         "The grammar applies from the first token, so structured answers come without thought.",
         "Have the server start the grammar after the thoughts.",
         "The JSON is valid.",
-        vllm=f"{_MATCH}, and leave enable_in_reasoning out of --structured-outputs-config.",
-        sglang=f"{_MATCH}.",
     ),
     "tool_call_unparsed": Advice(
         "The model calls the tool, but clients get no usable `tool_calls`.",
         "Turn on the server's tool parser for this model.",
-        vllm="Start vLLM with --enable-auto-tool-choice --tool-call-parser {tool_parser}.",
-        sglang="Start SGLang with --tool-call-parser {tool_parser}.",
-        llamacpp="Start llama-server with --jinja, and a template that renders tool calls (--chat-template-file).",
     ),
     "tool_call_missing": Advice(
         "The model was told to use a tool and never tried to.",
@@ -139,9 +111,6 @@ ADVICE = {
     "reasoning_budget_ignored": Advice(
         "The cap is accepted, and the model thinks past it.",
         "Use an engine that enforces the cap, or limit `max_tokens`.",
-        vllm=f"{_MATCH}. If the log says that reasoning token IDs failed to initialise, set --reasoning-config.",
-        sglang="Start SGLang with --enable-strict-thinking and --reasoning-parser {reasoning_parser}.",
-        llamacpp="A request's cap applies only while --reasoning-budget is -1, with a template that marks thoughts.",
     ),
     "too_slow": Advice(
         "The server works, but below the recipe's floor.",
@@ -166,13 +135,13 @@ ADVICE = {
 
 
 def fix_for(run: ProbeRun, code: str) -> str:
-    advice, family, engine = ADVICE[code], run.family, run.server.engine
-    reasoning_parser, tool_parser = family.sglang if engine == "sglang" else family.vllm
-    thinking = run.expected.thinking
-    fixes = {"vllm": advice.vllm, "sglang": advice.sglang, "llamacpp": advice.llamacpp}
-    fix = (fixes.get(engine) or advice.fix).format(
-        reasoning_parser=reasoning_parser or "NAME",
-        tool_parser=tool_parser or "NAME",
+    family, thinking = run.family, run.expected.thinking
+    reasoning_parser, *_ = *family.parsers("reasoning", run.server.engine), "NAME"
+    tool_parser, *_ = *family.parsers("tools", run.server.engine), "NAME"
+    fix = run.server.api.fixes.get(code, ADVICE[code].fix).format(
+        match=f"Use the reasoning parser that matches the model (--reasoning-parser {reasoning_parser})",
+        reasoning_parser=reasoning_parser,
+        tool_parser=tool_parser,
         thinking=thinking,
         as_expected=f"'{json.dumps(family.off if thinking == 'off' else family.on)}'",
         as_seen=f"'{json.dumps(family.on if thinking == 'on' else family.off)}'",

@@ -8,7 +8,7 @@ from typing import Literal
 from orchestrator.findings import Finding, Severity
 from orchestrator.readiness.advice import finding_for
 from orchestrator.readiness.expectations import keeps_thoughts_inline
-from orchestrator.readiness.families import split_thoughts
+from orchestrator.readiness.markers import split_thoughts
 from orchestrator.readiness.reading import (
     Fault,
     garbage,
@@ -182,9 +182,9 @@ class Probe:
 
     def _with_raw_tokens(self, request: Request) -> Reply:
         """Ask for what was generated before any parser saw it, where the engine offers that."""
-        if self.run.server.engine == "vllm":
+        if asks := self.run.server.api.raw_tokens_field:
             try:
-                return self._finished(replace(request, extra={**request.extra, "return_token_ids": True}))
+                return self._finished(replace(request, extra={**request.extra, asks: True}))
             except Fault as fault:
                 if fault.code != "request_rejected":
                     raise

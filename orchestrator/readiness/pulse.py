@@ -26,7 +26,7 @@ def is_answering(url: str, api_key: str | None) -> bool:
     models = client.fetch("/v1/models", timeout=GLANCE)
     if models.status != 200:
         return models.status in (401, 403)
-    if text_at(models.document, "data", 0, "owned_by") in ("vllm", "llamacpp"):
+    if Server(client, engine=text_at(models.document, "data", 0, "owned_by")).api.listed_is_loaded:
         return True
     # SGLang lists its model while it warms up, and its router before every worker has joined. `/health` comes last,
     # for older versions, because it sleeps for a second.
@@ -37,9 +37,10 @@ def is_answering(url: str, api_key: str | None) -> bool:
     return True
 
 
-def take_pulse(url: str, model: str, api_key: str | None, timeout: float) -> Pulse:
+def take_pulse(url: str, model: str | None, api_key: str | None, timeout: float) -> Pulse:
     client = Client(url, api_key)
     models = client.fetch("/v1/models", timeout=min(timeout, GLANCE))
+    model = model or text_at(models.document, "data", 0, "id")
     server = Server(client, min(timeout, GLANCE), model, text_at(models.document, "data", 0, "owned_by"))
     (path, body), *others = TINY_REQUESTS.values()
     reply = client.fetch(path, {"model": model, **body}, timeout=timeout)
@@ -61,11 +62,11 @@ def take_pulse(url: str, model: str, api_key: str | None, timeout: float) -> Pul
 
 
 def activity_if_unwell(url: str, api_key: str | None) -> str | None:
-    """For an SGLang server behind a router: empty if it passes its own health check, else as `Pulse.activity`."""
+    """For a server behind a router: empty if it passes its own health check, else as `Pulse.activity`."""
     client = Client(url, api_key)
     if client.fetch("/health", timeout=GLANCE).status == 200:
         return ""
-    return Server(client, GLANCE, engine="sglang").activity()
+    return Server(client, GLANCE).activity()
 
 
 def may_serve_another_task(chat: Reply) -> bool:

@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 
 from orchestrator.readiness.degenerate import loop_period, noise, word_salad
-from orchestrator.readiness.families import (
+from orchestrator.readiness.markers import (
     CLOSER,
     OPENER,
     TOOL_MARKUP,

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from orchestrator.config.ready import Budget
+from orchestrator.engines.families import Family, family_of
 from orchestrator.readiness.client import Call, Client
 from orchestrator.readiness.degenerate import loop_period
 from orchestrator.readiness.expectations import Expectations
-from orchestrator.readiness.families import Family, family_of
 from orchestrator.readiness.questions import KNOWN, Question
 from orchestrator.readiness.reply import Reply, dig
 from orchestrator.readiness.server import Server
@@ -72,7 +72,7 @@ class ProbeRun:
     @property
     def can_switch(self) -> bool:
         # On a model with no switch, the request can still turn the parser off, and so cause the leak it looks for.
-        return self.dialect.switch and (not self.family.always_thinks or self.expected.requires("switch"))
+        return self.dialect.switch and (self.family.thinks != "always" or self.expected.requires("switch"))
 
     def thinks(self, thinking: bool | None) -> bool:
         return any(reply.thought for (_, asked), reply in list(self.answers.items()) if asked is thinking)

@@ -5,10 +5,12 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+from orchestrator.engines import ENGINES
+from orchestrator.engines.base import Api
 from orchestrator.readiness.client import Client
 from orchestrator.readiness.reply import count_at, dig, list_at, text_at
 
-ENGINES = ("vllm", "sglang", "llamacpp")
+APIS = {name: engine.api for name, engine in ENGINES.items() if engine.api}
 CHAT, EMBED, RERANK = "/v1/chat/completions", "/v1/embeddings", "/v1/rerank"
 TINY_REQUESTS: dict[str, tuple[str, dict[str, Any]]] = {
     # One token can be a marker that no field shows, so ask for a few.
@@ -19,7 +21,7 @@ TINY_REQUESTS: dict[str, tuple[str, dict[str, Any]]] = {
 
 # Only what the scheduler moves by working. Queue lengths and request counts grow on a hung server too.
 _WORK = re.compile(
-    r"^(?:vllm|sglang|llamacpp)[:_](?:(?:generation|prompt|realtime)_tokens(?:_total)?|(?:kv|gpu)_cache_usage_perc"
+    rf"^(?:{'|'.join(APIS)})[:_](?:(?:generation|prompt|realtime)_tokens(?:_total)?|(?:kv|gpu)_cache_usage_perc"
     r"|token_usage|num_used_tokens|tokens_predicted_total|n_decode_total)[{ ].*",
     re.MULTILINE,
 )
@@ -37,6 +39,10 @@ class Server:
     reasoning_parser: str | None = None
     """Empty if there is none, and None if the engine does not say."""
 
+    @property
+    def api(self) -> Api:
+        return APIS.get(self.engine) or Api()
+
     def _read(self, path: str, body: dict[str, Any] | None = None) -> Any:
         reply = self.client.fetch(path, body, timeout=self.timeout)
         return None if reply.failure else reply.document
@@ -44,12 +50,11 @@ class Server:
     def describe(self, entry: Any) -> None:
         """Learn from the model's entry in `/v1/models`."""
         owner = text_at(entry, "owned_by")
-        self.engine = owner if owner in ENGINES else self.engine
+        self.engine = owner if owner in APIS else self.engine
         self.names = names_in(entry) + tuple(filter(None, [text_at(entry, "root")]))
         self.context = count_at(entry, "max_model_len") or count_at(entry, "meta", "n_ctx")
-        if self.engine == "sglang":
-            # Not `/server_info`, which in older versions holds the API key.
-            info = self._read("/model_info")
+        if self.api.info_route:
+            info = self._read(self.api.info_route)
             if isinstance(info, dict) and "reasoning_parser" in info:
                 self.reasoning_parser = text_at(info, "reasoning_parser")
 
@@ -57,14 +62,10 @@ class Server:
         """A digest that changes whenever the engine does work; None if it publishes no measure of that."""
         metrics = self._read("/metrics")
         measures: list[Any] = sorted(_WORK.findall(metrics)) if isinstance(metrics, str) else []
-        if not measures and self.engine in ("sglang", ""):
-            loads = list_at(self._read("/v1/loads"), "loads")
-            measures = [(dig(load, "num_used_tokens"), dig(load, "gen_throughput")) for load in loads]
-        if self.engine == "llamacpp" or not (measures or self.engine):
-            measures += [
-                (dig(slot, "id_task"), dig(slot, "n_prompt_tokens_processed"), dig(slot, "next_token"))
-                for slot in list_at(self._read("/slots"))
-            ]
+        for load in [self.api.load] if self.engine else [api.load for api in APIS.values()]:
+            if load and (not measures or (self.engine and load.beside_metrics)):
+                entries = list_at(self._read(load.route), *load.path)
+                measures += [[dig(entry, field) for field in load.fields] for entry in entries]
         return hashlib.sha256(ascii(measures).encode()).hexdigest()[:16] if measures else None
 
     def rendered(self, request: dict[str, Any]) -> str:
@@ -72,9 +73,12 @@ class Server:
         body: dict[str, Any] = {
             key: request[key] for key in ("model", "messages", "chat_template_kwargs") if key in request
         }
-        if self.engine == "llamacpp":
-            return text_at(self._read("/apply-template", body), "prompt")
-        return self.detokenize(list_at(self._read("/tokenize", body), "tokens")[-24:]) if self.engine else ""
+        if self.api.template_route:
+            return text_at(self._read(self.api.template_route, body), "prompt")
+        return self.detokenize(self._tokenize(body)[-24:])
+
+    def _tokenize(self, body: dict[str, Any]) -> list[int]:
+        return list_at(self._read("/tokenize", body), "tokens") if self.api.tokenize_field else []
 
     def detokenize(self, tokens: list[int]) -> str:
         if not tokens:
@@ -83,8 +87,7 @@ class Server:
         return text_at(document, "prompt") or text_at(document, "text")
 
     def count_tokens(self, text: str) -> int | None:
-        body = {"model": self.model, "content" if self.engine == "llamacpp" else "prompt": text}
-        return len(list_at(self._read("/tokenize", body), "tokens")) or None if self.engine else None
+        return len(self._tokenize({"model": self.model, self.api.tokenize_field: text})) or None
 
 
 def names_in(entry: Any) -> tuple[str, ...]:

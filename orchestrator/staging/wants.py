@@ -8,7 +8,6 @@ from typing import Any
 
 from orchestrator.config.recipe import Recipe
 from orchestrator.config.spec import Spec
-from orchestrator.engines.flags import flag_value
 from orchestrator.nodes.facts import Facts
 from orchestrator.nodes.scripts.weights import choose_gguf
 
@@ -64,17 +63,15 @@ def wants_of(spec: Spec) -> list[Want]:
     return [model, *(_extra(recipe, name) for name in dict.fromkeys(recipe.extra_models))]
 
 
-def _flag(recipe: Recipe, *names: str) -> object:
-    return next(filter(None, (flag_value(recipe.engine, recipe.args, name) for name in names)), None)
-
-
 def _needs(recipe: Recipe, gguf: str | None) -> tuple[str, ...]:
     if gguf is not None:
         return ("weights",)
-    own_tokenizer = not _flag(recipe, "tokenizer", "tokenizer-path", "skip-tokenizer-init")
+    if recipe.model_is_path and not recipe.server.weights:
+        return ()
+    own_tokenizer = not recipe.flag("tokenizer", "tokenizer-path", "skip-tokenizer-init")
     needed = {
-        "config": not _flag(recipe, "hf-config-path"),
-        "weights": _flag(recipe, "load-format") != "dummy",
+        "config": not recipe.flag("hf-config-path"),
+        "weights": recipe.flag("load-format") != "dummy",
         # Another tool may have cached only a part of the repository.
         "tokenizer": own_tokenizer and not recipe.model_is_path,
     }
@@ -87,14 +84,14 @@ def _path(recipe: Recipe) -> Want:
         host, inside, *_ = [*volume.split(":"), ""]
         if inside and host.startswith(("/", "~")) and given.is_relative_to(inside):
             path = host / given.relative_to(inside)
-    gguf = path.name if path.suffix == ".gguf" else "" if recipe.engine == "llamacpp" else None
+    gguf = path.name if path.suffix == ".gguf" else "" if recipe.server.weights == "gguf" else None
     folder = path.parent if gguf else path
     return Want(recipe.model, None, (str(folder),), _needs(recipe, gguf), gguf, mounted=path is not given)
 
 
 def _hub(recipe: Recipe, models: str | None) -> Want:
     repo, _, quant = recipe.model.partition(":")
-    gguf = quant if quant or recipe.engine == "llamacpp" else None
+    gguf = quant if quant or recipe.server.weights == "gguf" else None
     names = dict.fromkeys((repo, repo.rpartition("/")[2])) if models else ()
     folders = tuple(str(PurePosixPath(models or "", name)) for name in names)
     return Want(recipe.model, repo, folders, _needs(recipe, gguf), gguf, recipe.revision)
@@ -103,8 +100,8 @@ def _hub(recipe: Recipe, models: str | None) -> Want:
 def _extra(recipe: Recipe, name: str) -> Want:
     repo, _, quant = name.partition(":")
     needs = ("weights",)
-    if name == _flag(recipe, "tokenizer", "tokenizer-path"):
+    if name == recipe.flag("tokenizer", "tokenizer-path"):
         needs = ("tokenizer",)
-    elif name == _flag(recipe, "hf-config-path"):
+    elif name == recipe.flag("hf-config-path"):
         needs = ("config",)
-    return Want(name, repo, (), needs, quant if quant or recipe.engine == "llamacpp" else None, extra=True)
+    return Want(name, repo, (), needs, quant if quant or recipe.server.weights == "gguf" else None, extra=True)

@@ -7,16 +7,16 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 
 from orchestrator.config.inventory import Inventory, Keep
+from orchestrator.engines.recognised import RAY
 from orchestrator.findings import Finding
 from orchestrator.nodes.facts import Facts, Instance, Listener, Process
 from orchestrator.stale.obstacles import gpu_in_use, port_in_use
 from orchestrator.stale.owners import ProcessTable
-from orchestrator.stale.programs import is_incidental, program
+from orchestrator.stale.programs import SERVERS, is_incidental, program
 from orchestrator.stale.workloads import Workload, model_servers
 from orchestrator.text import GIB
 
 _SMALL_HOLDER = GIB
-_DEFAULT_PORTS = {"vLLM": 8000, "SGLang": 30000, "llama.cpp": 8080, "TensorRT-LLM": 8000}
 _LONGEST_START_SECONDS = 600
 _TICKS_A_SECOND = 100
 _DESKTOP = re.compile(r"Xorg|Xwayland|gnome-(shell|remote|control|session)|mutter|kwin|plasmashell|sunshine|nxnode")
@@ -156,7 +156,7 @@ def _serves_without_a_gpu(table: ProcessTable, server: Workload) -> bool:
     """One that has long been answering and has taken no GPU, such as a CPU build, is not about to."""
     facts, ports = table.facts, _likely_ports(server)
     newest = max((p.started for p in server.processes if not is_incidental(p.argv)), default=None)
-    if facts.holders is None or server.kind == "Ray" or newest is None:
+    if facts.holders is None or server.kind == RAY or newest is None:
         return False
     listening = any(listener.port in ports and _holds(table, server, listener) for listener in facts.listeners)
     return listening and facts.uptime - newest / _TICKS_A_SECOND > _LONGEST_START_SECONDS
@@ -175,13 +175,13 @@ def _named_ports(server: Workload) -> set[int]:
 
 
 def _likely_ports(server: Workload) -> set[int]:
-    return _named_ports(server) or {port for kind, port in _DEFAULT_PORTS.items() if kind == server.kind}
+    return _named_ports(server) or {known.port for kind, known in SERVERS.items() if kind == server.kind and known.port}
 
 
 def _reachable_gpus(table: ProcessTable, server: Workload) -> Set[int]:
     """For a server that holds no GPU yet."""
     commands = _commands(server)
-    if server.kind == "Ray" and not re.search(r"\bGPU,[1-9]|--num-gpus[= ][1-9]", commands):
+    if server.kind == RAY and not re.search(r"\bGPU,[1-9]|--num-gpus[= ][1-9]", commands):
         return set()
     if re.search(r"(-ngl|gpu-layers)[= ]0\b|--device[= ](cpu|none)\b", commands):
         return set()

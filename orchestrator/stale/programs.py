@@ -5,39 +5,30 @@ import posixpath
 import re
 from collections.abc import Iterator, Sequence
 
-_PROGRAMS = {
-    "llama-server": "llama.cpp",
-    "ggml-rpc-server": "llama.cpp",
-    "llama_cpp.server": "llama.cpp",
-    "ollama_llama_server": "Ollama",
-    "trtllm-serve": "TensorRT-LLM",
-    "raylet": "Ray",
-    "gcs_server": "Ray",
-    "sglang.launch_server": "SGLang",
-    "sglang_router.launch_router": "SGLang",
-    "vllm.entrypoints.openai.api_server": "vLLM",
-    "vllm.entrypoints.api_server": "vLLM",
-}
-_SUBCOMMANDS = {
-    ("vllm", "serve"): "vLLM",
-    ("vllm.entrypoints.cli.main", "serve"): "vLLM",
-    ("sglang", "serve"): "SGLang",
-    ("ollama", "runner"): "Ollama",
-    ("ray", "start"): "Ray",
-}
-_IMAGES_THAT_SERVE = {r"(^|/)vllm-openai[\w-]*(:|@|$)": "vLLM", r"(^|/)llama\.cpp:server": "llama.cpp"}
-_WORKER_TITLES = {"VLLM::": "vLLM", "sglang::": "SGLang"}
-_RAY_HELPER = re.compile(r"/ray/(autoscaler|dashboard|_private|util/client)/|^ray-dashboard|^ray\.util\.client")
-_RAY_ENGINE_WORKER = re.compile(r"ray::(RayWorker|EngineCore|DPEngineCore|DPMoEEngineCore)")
-_RAY_IDLE_WORKER = re.compile(r"ray::(IDLE|DashboardAgent|RuntimeEnvAgent)")
+from orchestrator.engines import ENGINES
+from orchestrator.engines.recognised import (
+    OTHER_SERVERS,
+    RAY,
+    RAY_ENGINE_WORKER,
+    RAY_HELPER,
+    SERVER_HOLDERS,
+    SERVER_LAUNCHERS,
+)
+
+SERVERS = {str(engine): engine.programs for engine in ENGINES.values()} | OTHER_SERVERS
+_COMMANDS = {tuple(command.split()): kind for kind, known in SERVERS.items() for command in known.commands}
+_IMAGES_THAT_SERVE = {known.image: kind for kind, known in SERVERS.items() if known.image}
+_WORKER_TITLES = {known.worker_title: kind for kind, known in SERVERS.items() if known.worker_title}
 _SHELLS = frozenset({"sh", "bash", "dash", "zsh"})
 # Programs that run the rest of their command line.
 _LAUNCHERS = frozenset(
     {"env", "sudo", "su", "runuser", "gosu", "nohup", "setsid", "stdbuf", "timeout", "nice", "numactl", "taskset"}
-    | {"uv", "uvx", "conda", "flock", "tini", "docker-init", "dumb-init", "mpirun", "trtllm-llmapi-launch"}
+    | {"uv", "uvx", "conda", "flock", "tini", "docker-init", "dumb-init", "mpirun"}
+    | SERVER_LAUNCHERS
 )
 _HOLDERS = frozenset(
-    {"init", "systemd", "containerd-shim-runc-v2", "supervise.py", "docker", "docker-compose", "ollama", "llama-swap"}
+    {"init", "systemd", "containerd-shim-runc-v2", "supervise.py", "docker", "docker-compose"}
+    | SERVER_HOLDERS
     | {"sleep", "tail", "tee", "cat", "logger", "earlyoom"}
 )
 # Nothing is lost when one of these ends with the server that it looks at.
@@ -65,9 +56,9 @@ def program(argv: Sequence[str]) -> str:
 def server_kind(argv: Sequence[str]) -> str | None:
     """Goes by the program alone: `grep vllm serve` and an editor with a script open are not servers."""
     first, second, *_ = (*_invocation(argv), "", "")
-    if _RAY_HELPER.search(first) or _RAY_IDLE_WORKER.match(first) or is_engine_on_ray(argv):
-        return "Ray"
-    return _PROGRAMS.get(program(argv)) or _SUBCOMMANDS.get((program(argv), second))
+    if RAY_HELPER.search(first) or is_engine_on_ray(argv):
+        return RAY
+    return _COMMANDS.get((program(argv),)) or _COMMANDS.get((program(argv), second))
 
 
 def worker_kind(argv: Sequence[str]) -> str | None:
@@ -76,7 +67,7 @@ def worker_kind(argv: Sequence[str]) -> str | None:
 
 
 def is_engine_on_ray(argv: Sequence[str]) -> bool:
-    return bool(argv and _RAY_ENGINE_WORKER.match(argv[0]))
+    return bool(argv and RAY_ENGINE_WORKER.match(argv[0]))
 
 
 def is_job_on_ray(argv: Sequence[str]) -> bool:
@@ -129,7 +120,7 @@ def will_serve(argv: Sequence[str]) -> str | None:
         passes_on = docker or program(words) in _LAUNCHERS or program(words).endswith(".sh")
         for start in range(len(words) if passes_on else 1):
             kind = server_kind(words[start:]) or (_served_by_image(words, start) if docker else None)
-            if kind and kind != "Ray" and words[start - 1] != "--name":
+            if kind and kind != RAY and words[start - 1] != "--name":
                 return kind
     return None
 

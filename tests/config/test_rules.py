@@ -4,7 +4,7 @@ import pytest
 
 from orchestrator.authoring.load import load_spec
 from orchestrator.config.load import load_inventory
-from orchestrator.engines.flags import parallel_size, tensor_parallel_size
+from orchestrator.engines import ENGINES
 from tests.config.support import BASE, loaded, recipe, refusal, write
 
 GROUPS = "prefill: {gpus: [0]}\ndecode: {gpus: [1]}\n"
@@ -96,7 +96,10 @@ def test_settings_replace_any_spelling_and_keep_text():
     ],
 )
 def test_parallel_sizes(engine, args, tensor, total):
-    assert (tensor_parallel_size(engine, args), parallel_size(engine, args)) == (tensor, total)
+    assert (ENGINES[engine].flags.tensor_parallel_size(args), ENGINES[engine].flags.parallel_size(args)) == (
+        tensor,
+        total,
+    )
 
 
 def inventory(text):

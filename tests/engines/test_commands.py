@@ -7,7 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from orchestrator.engines import ENGINES
-from orchestrator.engines.base import Seat, argparse_words
+from orchestrator.engines.base import Seat
+from orchestrator.engines.flags import argparse_words
 
 
 def flags(engine, args):

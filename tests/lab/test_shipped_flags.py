@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from orchestrator.engines.flags import long_name, owned_fix
+from orchestrator.engines import ENGINES
 from tests.config.support import ROOT, plan
 from tests.lab.rig import engines
 
@@ -100,8 +100,10 @@ def test_the_engine_accepts_every_command(engine, commands):
     # Our table of spellings must not take one real flag for another, nor miss a spelling of one that we own.
     keys = [[option.removeprefix("--") for option in options] for options in answer["flags"]]
     for spellings in keys:
-        assert all(long_name(engine, key) in spellings for key in spellings)
-        assert len({owned_fix(engine, key) for key in spellings if not key.startswith("no-")}) <= 1, spellings
+        assert all(ENGINES[engine].flags.long_name(key) in spellings for key in spellings)
+        assert len({ENGINES[engine].flags.owned_fix(key) for key in spellings if not key.startswith("no-")}) <= 1, (
+            spellings
+        )
 
 
 def test_llama_server_accepts_every_command(commands):

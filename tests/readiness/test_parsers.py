@@ -8,7 +8,7 @@ from orchestrator.config.ready import Budget
 from orchestrator.errors import Refusal
 from orchestrator.readiness.client import base_url
 from orchestrator.readiness.degenerate import loop_period, noise, word_salad
-from orchestrator.readiness.families import family_of, split_thoughts
+from orchestrator.readiness.markers import split_thoughts
 from orchestrator.readiness.questions import SUM
 from orchestrator.readiness.reply import Reply
 from orchestrator.readiness.transcript import exchange_of
@@ -112,17 +112,3 @@ def test_budgets():
     for text in ("", "0", "9:8", "1:2:3", "-1", "²", "1k"):
         with pytest.raises(ValueError, match="START"):
             Budget.parse(text)
-
-
-@pytest.mark.parametrize(
-    ("name", "parsers"),
-    [
-        ("Qwen/Qwen3.5-122B-A10B-FP8", ("qwen3", "qwen3_coder")),
-        ("Qwen/Qwen3-32B", ("qwen3", "hermes")),
-        ("deepseek-ai/DeepSeek-R1-0528-Qwen3-8B", ("deepseek_r1", "deepseek_v3")),
-        ("zai-org/GLM-4.7-Flash", ("glm45", "glm47")),
-        ("meta-llama/Llama-3.3-70B", ("", "")),
-    ],
-)
-def test_families(name, parsers):
-    assert family_of(name).vllm == parsers

@@ -4,8 +4,8 @@ import re
 from dataclasses import dataclass, field
 
 from orchestrator.authoring.community.shell import Word
-from orchestrator.engines.base import FlagValue
-from orchestrator.engines.flags import flag_key, long_name, owned_fix, size_flags
+from orchestrator.engines import ENGINES
+from orchestrator.engines.flags import FlagValue
 
 _FLAG = re.compile(r"(--?[A-Za-z][\w-]*(?:\.[^\s=]+)?\+?)(?:=(.*))?", re.ASCII | re.DOTALL)
 _APPENDING = ("middleware",)
@@ -45,7 +45,7 @@ def read_arguments(engine: str, words: list[Word], model: str) -> Arguments:
         elif word.text != "--":
             groups[-1].append(word)
     result.positional, result.stray = groups[0][:1], groups[0][1:]
-    names = {flag_key(engine, flag[0]) for group in groups[1:] if (flag := _flag_of(group[0]))}
+    names = {ENGINES[engine].flags.key(flag[0]) for group in groups[1:] if (flag := _flag_of(group[0]))}
     for group in groups[1:]:
         # `vllm serve --trust-remote-code MODEL` is valid too.
         is_model = len(group) > 1 and group[-1].text == model and not re.search("model|token", group[0].raw)
@@ -58,8 +58,8 @@ def read_arguments(engine: str, words: list[Word], model: str) -> Arguments:
 def _add(engine: str, result: Arguments, group: list[Word]) -> None:
     written, joined = _flag_of(group[0]) or ("", None)
     values = [joined, *group[1:]] if joined else group[1:]
-    key = flag_key(engine, written)
-    name = long_name(engine, key)
+    key = ENGINES[engine].flags.key(written)
+    name = ENGINES[engine].flags.long_name(key)
     # After one known value, an unquoted variable is more flags, as in `--port 8000 $EXTRA`.
     while len(values) > 1 and values[0].text is not None and re.fullmatch(r"\$\w+|\$\{[^}]*\}", values[-1].raw):
         result.late.append(values.pop())
@@ -68,12 +68,12 @@ def _add(engine: str, result: Arguments, group: list[Word]) -> None:
     while len(values) > 1 and (joined or re.fullmatch(r"\{\w+\}", values[-1].raw)):
         result.stray.append(values.pop())
         group = group[:-1]
-    if owned_fix(engine, key):
+    if ENGINES[engine].flags.owned_fix(key):
         result.stray += values[1:] if name != "api-key" else []
         result.owned[name] = values[0] if values else None
         return
     texts = [value.text for value in values if value.text is not None]
-    earlier = next((other for other in result.args if long_name(engine, other) == name), None)
+    earlier = next((other for other in result.args if ENGINES[engine].flags.long_name(other) == name), None)
     cannot_list = (engine == "llamacpp" and len(texts) > 1) or (earlier and name in _APPENDING)
     if len(texts) < len(values) or cannot_list:
         result.late += group
@@ -84,4 +84,4 @@ def _add(engine: str, result: Arguments, group: list[Word]) -> None:
     value: FlagValue = True if not texts else texts[0] if len(texts) == 1 else list(texts)
     if earlier and result.args.pop(earlier) != value:
         result.repeated.append(written)
-    result.args[name if name in size_flags(engine) else key] = value
+    result.args[name if name in ENGINES[engine].flags.sizes else key] = value

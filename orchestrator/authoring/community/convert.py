@@ -15,7 +15,8 @@ from orchestrator.authoring.community.script import Call, find_call
 from orchestrator.authoring.community.shell import ShellError
 from orchestrator.authoring.community.source import Source
 from orchestrator.config.tree import Map, Problem
-from orchestrator.engines.flags import find_flag, is_count, parallel_size, size_flags
+from orchestrator.engines import ENGINES
+from orchestrator.engines.flags import is_count
 
 _DEFAULT_PORTS = {"vllm": 8000, "sglang": 30000, "llamacpp": 8080}
 _NO_LIMIT = 24 * 3600
@@ -105,7 +106,9 @@ def _description(source: Source) -> str:
 def _name_the_model(engine: str, arguments: Arguments, rendered: Rendered, original: str | None) -> None:
     """Clients must go on finding the model under the name that they know."""
     flag = "alias" if engine == "llamacpp" else "served-model-name"
-    if find_flag(engine, arguments.args, flag) or any(word.raw.startswith(f"--{flag}") for word in arguments.late):
+    if ENGINES[engine].flags.find(arguments.args, flag) or any(
+        word.raw.startswith(f"--{flag}") for word in arguments.late
+    ):
         return
     configured = rendered.template.get("served_model_name") if rendered.dialect == "sparkrun" else None
     if name := configured or original:
@@ -119,12 +122,14 @@ def _nodes(source: Source, engine: str, arguments: Arguments, rendered: Rendered
     if is_true(source.take("solo_only")) or mode == "solo":
         fewest = most = 1
     hidden = "config" in arguments.args or any(word.text is None for word in arguments.late)
-    for flag, key in zip(size_flags(engine), ("tensor_parallel", "pipeline_parallel", "data_parallel"), strict=False):
+    for flag, key in zip(
+        ENGINES[engine].flags.sizes, ("tensor_parallel", "pipeline_parallel", "data_parallel"), strict=False
+    ):
         size = str(rendered.template.values.get(key))
         # sparkrun passes SGLang's dp-size itself. Other sizes may hide in a file, or in words that bash expands.
         if (hidden or flag == "dp-size") and is_count(size) and size != "1" and flag not in arguments.args:
             arguments.args[flag] = str(rendered.template.get(key))
-    nodes = gpus = parallel_size(engine, arguments.args)
+    nodes = gpus = ENGINES[engine].flags.parallel_size(arguments.args)
     written = arguments.owned.pop("nnodes", None)
     for limit in (written and written.text, str(most)):
         if limit and is_count(limit) and int(limit) < nodes and gpus % int(limit) == 0:

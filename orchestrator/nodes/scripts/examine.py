@@ -13,10 +13,7 @@ import importlib.util
 import json
 import os
 import platform
-import shutil
 import sys
-from contextlib import suppress
-from pathlib import Path
 from typing import Any, NoReturn
 
 TAG = "orchestrate-check:"
@@ -51,77 +48,7 @@ def note_options() -> set[str]:
     return options
 
 
-def parse_vllm(command: list[str]) -> Any:
-    """Runs the real `vllm serve` up to the moment that it would start serving."""
-    cli = importlib.import_module("vllm.entrypoints.cli.main")
-    serve = importlib.import_module("vllm.entrypoints.cli.serve").ServeSubcommand
-    parsed: list[Any] = []
-    validate = serve.validate
-
-    def checked(self: Any, args: Any) -> None:
-        try:
-            validate(self, args)
-        except (TypeError, ValueError) as error:
-            raise Rejected(error) from None
-
-    serve.cmd, serve.validate, sys.argv = staticmethod(parsed.append), checked, command
-    cli.main()
-    args = parsed[0]
-    args.model = args.model_tag or args.model
-    return args
-
-
-def vllm_parsers(args: Any) -> None:
-    tools = ("vllm.tool_parsers", "vllm.entrypoints.openai.tool_parsers")
-    kinds = [
-        ("reasoning-parser", args.reasoning_parser, ("vllm.reasoning",), "Reasoning"),
-        ("tool-call-parser", args.enable_auto_tool_choice and args.tool_call_parser, tools, "Tool"),
-    ]
-    for flag, name, modules, kind in kinds:
-        for module in modules if name else ():
-            # A version that keeps its parsers elsewhere is left to speak for itself at launch.
-            with suppress(ImportError, AttributeError):
-                manager = getattr(importlib.import_module(module), f"{kind}ParserManager")
-                if plugin := getattr(args, f"{kind.lower()}_parser_plugin", None):
-                    getattr(manager, f"import_{kind.lower()}_parser")(plugin)
-                known = manager.list_registered()
-                if name not in known:
-                    say(flag, " | ".join([name, *sorted(known)]))
-                break
-
-
-def ask_vllm(command: list[str], has_model: bool) -> None:
-    if b"vllm.entrypoints.cli.main" not in Path(shutil.which("vllm") or "").read_bytes() or "--omni" in command:
-        say("unasked", "its `vllm` command is not vLLM's own")
-        return
-    # `python -c` looks in the working folder first, which may hold a checkout that the real command never sees.
-    sys.path[:] = filter(None, sys.path)
-    args = parse_vllm(command)
-    say("flags")
-    vllm_parsers(args)
-    if has_model:
-        importlib.import_module("vllm.engine.arg_utils").AsyncEngineArgs.from_cli_args(args).create_model_config()
-        say("model")
-
-
-def ask_sglang(command: list[str], has_model: bool) -> None:
-    importlib.import_module("sglang.launch_server")
-    if importlib.util.find_spec("sglang.srt.plugins"):
-        importlib.import_module("sglang.srt.plugins").load_plugins()
-    args = importlib.import_module("sglang.srt.server_args").prepare_server_args(command[3:])
-    say("flags")
-    if has_model:
-        config = importlib.import_module("sglang.srt.configs.model_config").ModelConfig.from_server_args(args)
-        importlib.import_module("sglang.srt.model_loader.utils").get_model_architecture(config)
-        say("model")
-
-
-def ask_router(command: list[str], _: bool) -> None:
-    importlib.import_module("sglang_router.launch_router").parse_router_args(command[3:])
-    say("flags")
-
-
-def main(engine: str, command: list[str], has_model: bool, ray: bool) -> None:
+def main(source: str, function: str, command: list[str], has_model: bool, ray: bool) -> None:
     if ray:
         try:
             say("ray", f"Ray {importlib.metadata.version('ray')} on Python {platform.python_version()}")
@@ -129,11 +56,13 @@ def main(engine: str, command: list[str], has_model: bool, ray: bool) -> None:
             say("ray" if importlib.util.find_spec("ray") else "no-ray")
     if not command:
         return
-    ask = {"vllm": ask_vllm, "sglang": ask_sglang, "router": ask_router}[engine]
+    defined: dict[str, Any] = {}
+    exec(source, defined)
     argparse.ArgumentParser.error = reject  # type: ignore[method-assign, assignment]
     options = note_options()
     try:
-        ask(command, has_model)
+        for key, value in defined[function](command, has_model):
+            say(key, value)
     except Rejected as error:
         say("rejected", error)
     except (Exception, SystemExit) as error:  # noqa: BLE001 - the head decides which are certain.

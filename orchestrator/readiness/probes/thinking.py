@@ -1,8 +1,6 @@
 """Thinking by default, on and off are three questions; a cap on it is a fourth."""
 
-from typing import Any
-
-from orchestrator.readiness.families import ends_in_thought
+from orchestrator.readiness.markers import ends_in_thought
 from orchestrator.readiness.probe import Probe, any_answer
 from orchestrator.readiness.reading import UNSEEN_TOKENS, Fault
 from orchestrator.readiness.reply import Reply
@@ -75,11 +73,7 @@ def cap(probe: Probe) -> str:
     run, expected = probe.run, probe.run.expected
     limit = expected.server_reasoning_budget or TEST_CAP
     allowed = 1.1 * limit + UNSEEN_TOKENS
-    fields: dict[str, dict[str, Any]] = {
-        "llamacpp": {"thinking_budget_tokens": limit, "reasoning_budget_tokens": limit},
-        "sglang": {"custom_params": {"thinking_budget": limit}},
-    }
-    extra = {} if expected.server_reasoning_budget else fields.get(run.server.engine, {"thinking_token_budget": limit})
+    extra = {} if expected.server_reasoning_budget else run.server.api.cap(limit)
 
     def within_cap(request: Request, reply: Reply) -> Fault | None:
         if (spent := _thinking_tokens(reply)) <= allowed:

@@ -4,7 +4,7 @@ import re
 from functools import partial
 
 from orchestrator.readiness.advice import fix_for
-from orchestrator.readiness.families import TOOL_MARKUP
+from orchestrator.readiness.markers import TOOL_MARKUP
 from orchestrator.readiness.probe import Probe
 from orchestrator.readiness.questions import TOOL, WEATHER
 from orchestrator.readiness.reading import Fault

@@ -1,0 +1,19 @@
+"""Servers that are no engine of ours, and that eviction must still know."""
+
+import re
+
+from orchestrator.engines.base import Programs
+
+RAY = "Ray"
+OTHER_SERVERS = {
+    "Ollama": Programs(("ollama_llama_server", "ollama runner")),
+    "TensorRT-LLM": Programs(("trtllm-serve",), port=8000),
+    RAY: Programs(("raylet", "gcs_server", "ray start")),
+}
+SERVER_LAUNCHERS = {"trtllm-llmapi-launch"}
+SERVER_HOLDERS = {"ollama", "llama-swap"}
+RAY_HELPER = re.compile(
+    r"/ray/(autoscaler|dashboard|_private|util/client)/|^ray-dashboard|^ray\.util\.client"
+    r"|^ray::(IDLE|DashboardAgent|RuntimeEnvAgent)"
+)
+RAY_ENGINE_WORKER = re.compile(r"ray::(RayWorker|EngineCore|DPEngineCore|DPMoEEngineCore)")
