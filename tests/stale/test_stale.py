@@ -42,7 +42,7 @@ def restart(host):
 
 
 def steps(host):
-    (stale,) = assessed(host).surveys["a"].stale
+    (stale,) = assessed(host).clearances["a"].stale
     return steps_for(host.facts(), stale.workload)
 
 
