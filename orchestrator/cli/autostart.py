@@ -10,6 +10,7 @@ import typer
 from orchestrator.cli.connection import at_head, whoami, with_workers
 from orchestrator.cli.options import InventoryOption, Json, Yes
 from orchestrator.cli.output import Result, ask_sudo_password, can_ask, note, refuse_unless_agreed, show
+from orchestrator.records.lock import refuse_if_busy
 from orchestrator.recovery.autostart import RootChange, changes_to_turn_off, changes_to_turn_on, record_autostart
 from orchestrator.remote.head import Head
 from orchestrator.remote.here import shell_from_here
@@ -47,6 +48,7 @@ def autostart(
                 note(f"# {change.node}: remove {path}")
         if turning_on and not yes and can_ask():
             refuse_unless_agreed("Install these?")
+        head.call(refuse_if_busy)
         # The head's change is the one that counts, so a worker that is off cannot leave the record wrong.
         _apply(head, changes[:1])
         head.call(record_autostart, every if turning_on else None, whoami())

@@ -5,18 +5,21 @@ import os
 import signal
 import time
 from contextlib import suppress
+from pathlib import Path
 from typing import Literal, Self
 
 from pydantic import Field
-from tenacity import Retrying, retry_if_result, stop_after_delay, wait_fixed
 
 from orchestrator.disk import state_dir
 from orchestrator.errors import Refusal
 from orchestrator.model import Value
 from orchestrator.text import duration
+from orchestrator.waiting import poll
 
 CANCEL = signal.SIGUSR1
 """Tells the holder to stop its ranks too. SIGTERM only makes it give way."""
+LONGEST_ROLLOUT_SECONDS = 12 * 3600
+"""Its downloads included."""
 _HOLDER_BYTES = 1024
 # Long enough for a step that is under way, such as stopping a unit, to finish.
 _GIVE_WAY_SECONDS = 30
@@ -39,15 +42,15 @@ class Lock:
         self.descriptor = descriptor
 
     @classmethod
-    def try_take(cls, patience: float = 0.3) -> Self | None:
-        """Whoever only asks who holds the lock has it for an instant, hence the default patience."""
-        state_dir().mkdir(mode=0o700, parents=True, exist_ok=True)
-        descriptor = os.open(state_dir() / "lock", os.O_RDWR | os.O_CREAT, 0o600)
-        busy = retry_if_result(lambda taken: not taken)
-        attempts = Retrying(
-            retry=busy, stop=stop_after_delay(patience), wait=wait_fixed(0.02), retry_error_callback=lambda _: False
-        )
-        if not attempts(_flock, descriptor, fcntl.LOCK_EX):
+    def try_take(cls, patience: float = 0.3, file: Path | None = None) -> Self | None:
+        """Whoever only asks who holds the lock has it for an instant, hence the default patience.
+
+        Without `file`, it is the lock on the ranks and the state.
+        """
+        file = file or state_dir() / "lock"
+        file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        descriptor = os.open(file, os.O_RDWR | os.O_CREAT, 0o600)
+        if not poll(lambda: _flock(descriptor, fcntl.LOCK_EX), deadline=patience):
             os.close(descriptor)
             return None
         lock = cls(descriptor)
@@ -74,9 +77,9 @@ def _flock(descriptor: int, mode: int) -> bool:
     return True
 
 
-def current_holder() -> Holder | None:
+def current_holder(lock_file: Path | None = None) -> Holder | None:
     try:
-        with (state_dir() / "lock").open("rb") as file:
+        with (lock_file or state_dir() / "lock").open("rb") as file:
             if _flock(file.fileno(), fcntl.LOCK_SH):
                 return None
             return Holder.model_validate_json(file.read())
@@ -91,8 +94,8 @@ def rollout_under_way() -> int | None:
     return holder.number if holder else None
 
 
-def take_lock(user: str, doing: str, *, pre_empt: bool = True) -> Lock:
-    """Automatic work gives way. Another person's does not."""
+def take_lock(user: str, doing: str, *, pre_empt: bool = True, patience: float = 0) -> Lock:
+    """Automatic work gives way. Another person's does not, and is awaited for `patience`."""
     lock = Lock.try_take()
     for farewell in (signal.SIGTERM, signal.SIGKILL):
         if lock or ((holder := current_holder()) and not (holder.automatic and pre_empt)):
@@ -101,10 +104,15 @@ def take_lock(user: str, doing: str, *, pre_empt: bool = True) -> Lock:
             with suppress(ProcessLookupError):
                 os.kill(holder.pid, farewell)
         lock = Lock.try_take(_GIVE_WAY_SECONDS if holder else 1)
-    if not lock:
+    if not (lock := lock or Lock.try_take(patience)):
         raise _busy(current_holder())
     lock.sign(Holder(user=user, doing=doing))
     return lock
+
+
+def refuse_if_busy() -> None:
+    if (holder := current_holder()) and holder.pid and not holder.automatic:
+        raise _busy(holder)
 
 
 def _busy(holder: Holder | None) -> Refusal:

@@ -14,7 +14,7 @@ from orchestrator.nodes import sudo
 from orchestrator.nodes.cluster import Cluster, each
 from orchestrator.nodes.facts import Facts
 from orchestrator.nodes.gather import gather
-from orchestrator.records.lock import take_lock
+from orchestrator.records.lock import LONGEST_ROLLOUT_SECONDS, take_lock
 from orchestrator.records.state import update_state
 from orchestrator.records.store import newest_first
 from orchestrator.recovery.repair_script import write_repair_script
@@ -141,5 +141,6 @@ def changes_to_turn_off(inventory: Inventory) -> list[RootChange]:
 
 
 def record_autostart(every: float | None, user: str) -> None:
-    with take_lock(user, "changing autostart") as lock:
+    """The timer has changed by now, so a rollout that began meanwhile is awaited."""
+    with take_lock(user, "changing autostart", patience=LONGEST_ROLLOUT_SECONDS) as lock:
         update_state(lock, intent.autostart_set, every)
