@@ -1,11 +1,13 @@
-"""The commands about the rollout under way."""
+"""The commands about the rollout under way or, if there is none, the pull."""
 
 from orchestrator.cli.connection import at_head
 from orchestrator.cli.following import finish, follow
 from orchestrator.cli.options import InventoryOption, Json
 from orchestrator.cli.output import note, show, warn
+from orchestrator.cli.pull import await_pull, finish_pull, show_pull
 from orchestrator.errors import Refusal
 from orchestrator.operations import history, submit
+from orchestrator.operations.pull import cancel_pull, pull_under_way
 from orchestrator.records.lock import rollout_under_way
 
 
@@ -17,6 +19,8 @@ def attach(inventory: InventoryOption = None, as_json: Json = False) -> None:
     with at_head(inventory) as head:
         if number := head.call(rollout_under_way):
             finish(head, follow(head, number), as_json)
+        if number := head.call(pull_under_way):
+            finish_pull(await_pull(head, number), as_json)
         report, damaged = head.call(history.report, None)
         warn(damaged)
         note("No rollout is under way. This is how the last one ended.")
@@ -26,7 +30,10 @@ def attach(inventory: InventoryOption = None, as_json: Json = False) -> None:
 def cancel(inventory: InventoryOption = None, as_json: Json = False) -> None:
     """Example: orchestrate cancel"""
     with at_head(inventory) as head:
-        if not (number := head.call(submit.cancel)):
-            raise Refusal("No rollout is under way.", "`orchestrate down` stops what runs.", code="not_running")
-        report = follow(head, number)
-    show(report, as_json, f"Rollout {number} of {report.deployment}: {report.summary}")
+        if number := head.call(submit.cancel):
+            report = follow(head, number)
+            show(report, as_json, f"Rollout {number} of {report.deployment}: {report.summary}")
+        elif number := head.call(cancel_pull):
+            show_pull(await_pull(head, number), as_json)
+        else:
+            raise Refusal("No rollout or pull is under way.", "`orchestrate down` stops what runs.", code="not_running")

@@ -1,7 +1,8 @@
 """What the commands that start a rollout share: its secrets, following it, and showing how it ended."""
 
+from collections.abc import Callable
 from contextlib import suppress
-from typing import NoReturn
+from typing import NoReturn, TypeVar
 from urllib.parse import urlsplit
 
 import typer
@@ -15,12 +16,14 @@ from orchestrator.disk import state_dir
 from orchestrator.errors import Exit, OrchestrateError
 from orchestrator.nodes.shell import NoAnswer
 from orchestrator.operations import submit
+from orchestrator.records.events import Emit
 from orchestrator.records.files import save
 from orchestrator.records.report import Report
 from orchestrator.remote.head import Head
 from orchestrator.remote.here import endpoint_from_here
 from orchestrator.reports.outline import report_outline
 
+Ending = TypeVar("Ending")
 _EXITS = {
     "ready": Exit.DONE,
     "refused": Exit.REFUSED,
@@ -34,12 +37,16 @@ def own_secrets(spec: Spec) -> dict[str, str]:
 
 
 def follow(head: Head, number: int) -> Report:
+    return until_it_ends(f"rollout {number}", lambda emit: head.call(submit.follow, number, emit))
+
+
+def until_it_ends(what: str, following: Callable[[Emit], Ending]) -> Ending:
     try:
         with showing_progress() as emit:
-            return head.call(submit.follow, number, emit)
+            return following(emit)
     except (KeyboardInterrupt, NoAnswer) as reason:
         lost = f"{reason.message}. " if isinstance(reason, NoAnswer) else ""
-        note(f"{lost}Detached; rollout {number} goes on. `orchestrate attach` resumes, `orchestrate cancel` aborts.")
+        note(f"{lost}Detached; {what} goes on. `orchestrate attach` resumes, `orchestrate cancel` aborts.")
         raise typer.Exit(Exit.INTERRUPTED) from None
 
 

@@ -1,23 +1,18 @@
 """`pull`: staging alone."""
 
-from typing import Annotated
+from typing import Annotated, NoReturn
 
 import typer
 
 from orchestrator.authoring.load import load_spec
 from orchestrator.cli.connection import at_head, whoami, with_workers
-from orchestrator.cli.following import own_secrets
+from orchestrator.cli.following import own_secrets, until_it_ends
 from orchestrator.cli.options import InventoryOption, Json, RecipeArgument, Settings
-from orchestrator.cli.output import Result, show
-from orchestrator.cli.progress import showing_progress
-from orchestrator.config.spec import Pins
-from orchestrator.findings import Finding
-from orchestrator.operations.pull import pull as stage
+from orchestrator.cli.output import show
+from orchestrator.errors import Exit
+from orchestrator.operations.pull import Order, Pulled, follow_pull, start_pull
+from orchestrator.remote.head import Head
 from orchestrator.reports.outline import finding_items
-
-
-class Pulled(Pins, Result):
-    findings: list[Finding]
 
 
 def pull(
@@ -27,16 +22,30 @@ def pull(
     refresh: Annotated[bool, typer.Option("--refresh", help="Take the newest image and weights.")] = False,
     as_json: Json = False,
 ) -> None:
-    """The old model serves meanwhile.
+    """The old model serves meanwhile. The pull runs on the head, and goes on if this command ends.
 
     Example: orchestrate pull qwen35-122b --refresh
     """
-    with at_head(inventory) as head, showing_progress() as emit:
+    with at_head(inventory) as head:
         spec, _ = load_spec(recipe, head.inventory, settings or (), strict=False)
-        secrets, user = own_secrets(spec), whoami()
-        pins, findings = with_workers(head, lambda: head.call(stage, spec, secrets, user, refresh, emit))
+        order = Order(spec=spec, secrets=own_secrets(spec), user=whoami(), refresh=refresh)
+        finish_pull(with_workers(head, lambda: await_pull(head, head.call(start_pull, order))), as_json)
+
+
+def await_pull(head: Head, number: int) -> Pulled:
+    return until_it_ends("the pull", lambda emit: head.call(follow_pull, number, emit))
+
+
+def show_pull(pulled: Pulled, as_json: bool) -> None:
     lines = [
-        f"{node}: {weights.path}" + (f", image {pins.images[node][:19]}" if pins.images else "")
-        for node, weights in pins.weights.items()
+        f"{node}: {weights.path}" + (f", image {pulled.images[node][:19]}" if pulled.images else "")
+        for node, weights in pulled.weights.items()
     ]
-    show(Pulled(**dict(pins), findings=findings), as_json, *lines, page=finding_items(findings))
+    if pulled.verdict == "cancelled":
+        lines = ["The pull was cancelled. What has arrived is kept."]
+    show(pulled, as_json, *lines, page=finding_items(pulled.findings))
+
+
+def finish_pull(pulled: Pulled, as_json: bool) -> NoReturn:
+    show_pull(pulled, as_json)
+    raise typer.Exit(Exit.INTERRUPTED if pulled.verdict == "cancelled" else Exit.DONE)

@@ -9,7 +9,7 @@ from orchestrator.errors import Refusal
 from orchestrator.model import Value
 from orchestrator.nodes.cluster import Cluster
 from orchestrator.nodes.facts import Facts
-from orchestrator.records.lock import Holder, current_holder
+from orchestrator.records.lock import Holder, current_holder, pull_lock
 from orchestrator.records.report import Verdict
 from orchestrator.records.state import Deployment, load_state
 from orchestrator.records.store import Record
@@ -44,7 +44,7 @@ class Status(Value):
 
 
 def status(inventory: Inventory) -> Status:
-    state, holder = load_state(), current_holder()
+    state, holder, pulling = load_state(), current_holder(), current_holder(pull_lock())
     with Cluster(inventory, state_dir()) as cluster:
         seen = look_at(cluster, (node.name for node in inventory.nodes))
     names = dict.fromkeys([*state.wanted, *(instance.deployment for instance in instances_in(seen))])
@@ -56,7 +56,7 @@ def status(inventory: Inventory) -> Status:
             else NodeStatus(name=name, reachable=False, problem=facts.message)
             for name, facts in seen.items()
         ),
-        in_progress=holder,
+        in_progress=holder or (pulling and pulling.model_copy(update={"number": None})),
         autostart=state.repair_every is not None,
     )
 

@@ -1,9 +1,6 @@
 """Starts rollouts in a detached runner, and follows them. These run on the head, for a client that may vanish."""
 
 import os
-import signal
-import subprocess
-import sys
 from collections.abc import Mapping
 from contextlib import suppress
 
@@ -12,14 +9,14 @@ from orchestrator.config.secrets import read_secrets
 from orchestrator.config.spec import Spec
 from orchestrator.engines import ray
 from orchestrator.errors import Refusal
-from orchestrator.records.events import Emit, Event
+from orchestrator.operations.background import detach, follow_events, tell_to_cancel
+from orchestrator.records.events import Emit
 from orchestrator.records.files import Damaged
-from orchestrator.records.lock import CANCEL, Holder, Lock, current_holder, rollout_under_way, take_lock
+from orchestrator.records.lock import Holder, Lock, current_holder, rollout_under_way, take_lock
 from orchestrator.records.report import Report
 from orchestrator.records.state import Deployment, State, load_state
 from orchestrator.records.store import Record, Request, create_record, newest_first
 from orchestrator.recovery.repair_script import write_repair_script
-from orchestrator.waiting import poll
 
 
 def secret_names(spec: Spec) -> list[str]:
@@ -113,24 +110,8 @@ def _start(lock: Lock, request: Request, spec: Spec, secrets: Mapping[str, str],
     if load_state().repair_every:
         write_repair_script()
     record = create_record(request, spec, secrets)
-    # The runner inherits the mask, so a signal that comes before it has handlers waits for them.
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGTERM, CANCEL))
-    try:
-        with (record.folder / "runner.log").open("wb") as errors:
-            runner = subprocess.Popen(
-                [sys.executable, "-P", "-m", "orchestrator.rollout", "run", str(record.number), str(lock.descriptor)],
-                stdin=subprocess.DEVNULL,
-                stdout=errors,
-                stderr=errors,
-                cwd=record.folder,
-                # glibc would give each of the runner's many threads a heap of its own.
-                env={**os.environ, "MALLOC_ARENA_MAX": "1"},
-                pass_fds=[lock.descriptor],
-                start_new_session=True,
-            )
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-    lock.sign(Holder(pid=runner.pid, user=request.user, doing=doing, number=record.number))
+    words = ["orchestrator.rollout", "run", str(record.number)]
+    detach(words, record.folder, lock, Holder(user=request.user, doing=doing, number=record.number))
     return record.number
 
 
@@ -148,28 +129,11 @@ def choose_deployment(state: State, name: str | None) -> str:
 
 def follow(number: int, emit: Emit) -> Report:
     """Replays the rollout's events, passes on new ones until it ends, and gives its report."""
-    record, position = Record(number), 0
-
-    def ended() -> bool:
-        nonlocal position
-        running = rollout_under_way() == number
-        with suppress(FileNotFoundError), record.events_file.open("rb") as events:
-            events.seek(position)
-            for line in events:
-                if line.endswith(b"\n"):
-                    position += len(line)
-                    with suppress(ValueError):
-                        emit(Event.model_validate_json(line))
-        return not running
-
-    poll(ended, deadline=float("inf"), every=0.05)
+    record = Record(number)
+    follow_events(record.events_file, lambda: rollout_under_way() == number, emit)
     return record.report()
 
 
 def cancel() -> int | None:
     """Gives the rollout that was told to stop."""
-    holder = current_holder()
-    if holder and holder.number:
-        with suppress(ProcessLookupError):
-            os.kill(holder.pid, CANCEL)
-    return holder.number if holder else None
+    return tell_to_cancel(current_holder())

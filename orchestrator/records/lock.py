@@ -31,7 +31,7 @@ class Holder(Value):
     user: str
     doing: str
     number: int | None = None
-    """The rollout to attach to."""
+    """The rollout to attach to or, in the lock of pulls, the pull."""
     automatic: bool = False
     """A person's command may pre-empt it."""
     since: float = Field(default_factory=time.time)
@@ -87,6 +87,10 @@ def current_holder(lock_file: Path | None = None) -> Holder | None:
         return None
     except ValueError:
         return Holder(pid=0, user="someone", doing="starting a command", since=0)
+
+
+def pull_lock() -> Path:
+    return state_dir() / "pulls/lock"
 
 
 def rollout_under_way() -> int | None:

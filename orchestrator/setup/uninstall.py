@@ -12,6 +12,7 @@ from orchestrator.nodes.facts import Facts
 from orchestrator.nodes.gather import gather
 from orchestrator.nodes.shell import NoAnswer, Shell
 from orchestrator.operations.down import down
+from orchestrator.operations.pull import cancel_pull
 from orchestrator.records.store import newest_first
 from orchestrator.recovery import autostart
 from orchestrator.remote.access import remove_access
@@ -21,7 +22,7 @@ from orchestrator.remote.root import AskPassword, run_as_root
 from orchestrator.stale.stops import steps_for_ours
 
 # Named one by one, because ORCHESTRATE_STATE may be a folder that holds other things too.
-_WORKING_FILES = ("ranks", "secrets", "cache", "checks", "ssh", "versions", "reserve", "repair.sh", "lock")
+_WORKING_FILES = ("ranks", "secrets", "cache", "checks", "pulls", "ssh", "versions", "reserve", "repair.sh", "lock")
 _RECORDS = ("records", "state.json")
 _RULES = (sudo.RULE_FILE, autostart.RULE)
 
@@ -89,6 +90,7 @@ def uninstall(
     with connect(inventory, note) as head:
         # This refuses while someone rolls out, and leaves no intent on which a repair could act.
         head.call(down, inventory, None, True, user)
+        head.call(cancel_pull)
         head.call(autostart.record_autostart, None, user)
     for node in found:
         facts = gather(node.shell, brief=True)

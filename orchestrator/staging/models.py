@@ -1,5 +1,6 @@
 """A whole copy of one model on every node: downloaded once, then copied."""
 
+import hashlib
 from collections.abc import Mapping
 
 from orchestrator.config.spec import Pins, Weights
@@ -9,6 +10,8 @@ from orchestrator.nodes.cluster import each
 from orchestrator.nodes.scripts.weights import PARTIAL
 from orchestrator.planning.context import Context
 from orchestrator.planning.plan import Copy
+from orchestrator.records.events import Event
+from orchestrator.records.lock import LONGEST_ROLLOUT_SECONDS, Lock
 from orchestrator.staging import choice, hub
 from orchestrator.staging.copying import copy
 from orchestrator.staging.holdings import Holding, Place, look_for_model
@@ -146,7 +149,18 @@ class ModelStaging:
             message = f"{node}: {self._want.name} needs {gib(needed)} more in {room.folder}; {gib(room.free)} is free."
             raise Refusal(message, "Make room there.", code="disk_full", node=node)
 
-    def run(self) -> None:
+    def _take_lock(self) -> Lock:
+        """A pull and a rollout may both want this model, and must not write the same partial files."""
+        file = self._context.state / "pulls" / f"{hashlib.sha256(self._want.name.encode()).hexdigest()[:12]}.lock"
+        if lock := Lock.try_take(0, file):
+            return lock
+        self._context.emit(Event(kind="note", text=f"waiting for another download of {self._want.name}"))
+        if not (lock := Lock.try_take(LONGEST_ROLLOUT_SECONDS, file)):
+            raise Refusal(f"{self._want.name} is still being downloaded.", "Try again when that is done.", code="busy")
+        self._look_again()
+        return lock
+
+    def _fetch(self) -> None:
         want = self._want
         listing = self._listing if self._source in (None, self._head) else None
         if listing and (files := choice.to_copy(want, listing.files, self.place(self._head))):
@@ -155,6 +169,11 @@ class ModelStaging:
         if (source := self._source) and (targets := self._targets()):
             each(targets, lambda node: self._copy(source, node))
             self._look_again()
+
+    def run(self) -> None:
+        if self._listing or self._targets():
+            with self._take_lock():
+                self._fetch()
         for node in self._nodes:
             if (place := self.place(node)).missing and "weights_missing" not in self._context.spec.recipe.waive:
                 message = f"{node}: {place.folder} still lacks {', '.join(place.missing[:3])}."

@@ -91,13 +91,24 @@ def test_what_only_the_head_has_is_copied_and_then_stays_pinned(lab):
     assert lab.each(lambda node: image_id(node, first)) == [first, first]
 
 
-def test_a_copy_that_is_cut_off_resumes(lab):
+def test_a_pull_outlives_its_laptop_blocks_nothing_and_resumes_when_cut_off(lab):
     fresh(lab)
     size = 40_000_000
     lab.worker.run("rm -r /srv/models/toy")
     lab.head.run(f"head -c {size} /dev/urandom >/srv/models/toy/extra.dat")
     lab.head.run(f"tc qdisc add dev {LINK} root tbf rate 40mbit burst 256kb latency 1s", "root")
     partial = lab.worker.path("/srv/models/toy/extra.dat.orchestrate-partial")
+    with lab.orchestrate_popen("pull", "chat") as pulling:
+        wait_for(lambda: partial.exists() and partial.stat().st_size, "the copy to begin", 180)
+        lab.head.run(f"tc qdisc change dev {LINK} root tbf rate 1mbit burst 256kb latency 1s", "root")
+        pulling.kill()
+    assert run_json(lab, "status")["in_progress"]["doing"] == "pulling chat" and copiers(lab) == lab.nodes
+    assert run_json(lab, "down")["stopped"] == []
+    assert codes(run_json(lab, "pull", "chat", expect=2)) == ["busy"]
+    assert run_json(lab, "cancel")["verdict"] == "cancelled"
+    wait_for(lambda: not copiers(lab), "the cancelled copy's processes to end")
+
+    lab.head.run(f"tc qdisc change dev {LINK} root tbf rate 40mbit burst 256kb latency 1s", "root")
     with lab.orchestrate_popen("pull", "chat") as pulling:
         wait_for(lambda: partial.exists() and partial.stat().st_size > size / 4, "a part of the copy", 180)
         lab.head.run(f"tc qdisc change dev {LINK} root tbf rate 1mbit burst 256kb latency 1s", "root")

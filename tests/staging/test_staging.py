@@ -5,6 +5,7 @@ import os
 import shutil
 import struct
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from operator import attrgetter
 from pathlib import Path
@@ -355,3 +356,24 @@ def test_deployments_do_not_share_kept_tags():
     names = [images.keep_repository(name) for name in ("qwen3-5", "Qwen3.5", "qwen3._5")]
     assert names[0] == "orchestrate-keep/qwen3-5"
     assert len(set(names)) == 3
+
+
+def test_two_stagings_of_one_model_take_turns(tmp_path):
+    source = write_model(tmp_path / "a/models/m", size=3_000_000)
+    copying, waiting = threading.Event(), threading.Event()
+
+    def hold_the_copy(event):
+        copying.set()
+        waiting.wait(20)
+
+    def notice(event):
+        noted.append(event)
+        waiting.set()
+
+    noted, first, second = [], *(context_for(tmp_path, "~/models/m") for _ in range(2))
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(stage, replace(first, emit=hold_the_copy), None)
+        assert copying.wait(20)
+        assert stage(replace(second, emit=notice), None).pins == running.result().pins
+    assert [event.text for event in noted] == ["waiting for another download of ~/models/m"]
+    assert contents(tmp_path / "b/models/m") == contents(source)
