@@ -125,6 +125,7 @@ def worlds(tmp_path, monkeypatch):
             (preflight, "check_launch", lambda *_, **__: []),
             (staging, "stage", lambda *_, **__: staging.Staged(Pins())),
             (staging, "protect_images", lambda *_: None),
+            (staging, "preview", lambda *_: staging.Staged(Pins())),
             (readiness, "take_pulse", lambda *_: pulse),
             (repair, "listen_for_signals", lambda control: None),
             (triage, "decide", lambda deployment, look, hang_after, _: decide(deployment, look, hang_after, every=0)),

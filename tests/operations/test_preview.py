@@ -1,7 +1,5 @@
 import pytest
 
-from orchestrator import staging
-from orchestrator.config.spec import Pins
 from orchestrator.findings import errors_in
 from orchestrator.operations import preview
 from tests.hosts import spec_for
@@ -16,9 +14,8 @@ from tests.world import asked
         ({"secrets": ["NEVER_SET_ANYWHERE"]}, ["missing_secret"]),
     ],
 )
-def test_plan_refuses_just_what_up_would(worlds, monkeypatch, recipe, errors):
+def test_plan_refuses_just_what_up_would(worlds, recipe, errors):
     worlds()
-    monkeypatch.setattr(staging, "preview", lambda *_: staging.Staged(Pins()))
     spec = spec_for(addresses=[None], **recipe)
     plan = preview.online_plan(spec, {}, asked("up"), lambda _: None)
     assert [finding.code for finding in errors_in(plan.findings)] == errors
