@@ -20,13 +20,12 @@ KEPT_VERSIONS = 3
 UNIT_FOLDERS = ("/etc/systemd/system", "/run/systemd/transient", "~/.config/systemd/user")
 # Importing proves the install, and compiles only those of the libraries' modules that are used.
 WARM_UP = """
-import compileall, contextlib, importlib, pkgutil
+import compileall, importlib, pkgutil, jsonschema
 import orchestrator.nodes.ssh, orchestrator.operations, orchestrator.readiness.client, orchestrator.recovery.repair
 import orchestrator.remote.wire
 compileall.compile_dir(orchestrator.__path__[0], quiet=2)
 for module in pkgutil.iter_modules(orchestrator.operations.__path__, "orchestrator.operations."):
-    with contextlib.suppress(Exception):
-        importlib.import_module(module.name)
+    importlib.import_module(module.name)
 """
 
 
