@@ -1,6 +1,7 @@
 """Rollouts from start to end. The real engines' launches are shared between as many claims as they can bear."""
 
 import json
+import re
 
 import pytest
 
@@ -190,7 +191,10 @@ def test_a_server_that_fails_a_required_probe_is_left_serving_and_is_not_the_las
     assert run_json(lab, "check", expect=1)["trigger"] == "check"
     assert up(lab)["restarted"] is False
     assert run_json(lab, "check")["verdict"] == "ready"
-    assert "<svg" in (page := lab.orchestrate("report", "2", "--html").stdout) or "timeline" in page
+    page = lab.orchestrate("report", "2", "--html").stdout
+    bars = re.findall(r'<span>([\w ]+)</span>\s*<svg class="phase".*?<rect x="([\d.]+)%"', page, re.DOTALL)
+    starts = {phase: float(start) for phase, start in bars}
+    assert starts["prepare"] < starts["launch"] < starts["probe"]
     assert lab.head.path(f"{STATE}/records/000002/report.md").read_text().startswith("#")
 
 
