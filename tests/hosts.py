@@ -35,7 +35,7 @@ class Host:
         self.name, self.processes, self.uptime = name, {}, 60
         self.containers, self.units, self.holders, self.listeners, self.instances = [], [], [], [], []
         size = 80 * GIB if gpus > 1 else None
-        self.gpus = tuple(Gpu(index, f"GPU-{index}", "GPU", size, size, 2400) for index in range(gpus))
+        self.gpus = tuple(Gpu(index, f"GPU-{index}", "GPU", size, size) for index in range(gpus))
         self.init = self.run(None, "/sbin/init splash", uid=0, cgroup="/init.scope")
         self.dockerd = self.unit("docker.service", "/usr/bin/dockerd -H fd://")
         self.manager = self.run(self.init, "/usr/lib/systemd/systemd --user", uid=USER, cgroup=f"{MANAGER}/init.scope")

@@ -15,7 +15,6 @@ class Gpu:
     memory_total: int | None
     """None where the GPU shares the host's memory, as a GB10 does."""
     memory_free: int | None
-    clock_mhz: int | None
 
 
 @dataclass(frozen=True)
@@ -80,7 +79,6 @@ class Container:
     command: tuple[str, ...] = ()
     labels: dict[str, str] = field(default_factory=dict)
     removed_on_stop: bool = False
-    restart_policy: str = "no"
     gpus: str = ""
     """`all`, a list of indices or UUIDs, or empty for no access."""
     host_network: bool = True

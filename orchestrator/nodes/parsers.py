@@ -31,8 +31,8 @@ def parse_meminfo(text: str) -> dict[str, int]:
 
 def parse_gpus(text: str) -> tuple[Gpu, ...]:
     return tuple(
-        Gpu(position, uuid, ", ".join(name), _mebibytes(total), _mebibytes(free), number(clock))
-        for index, uuid, *name, total, free, clock in _rows(text, 6)
+        Gpu(position, uuid, ", ".join(name), _mebibytes(total), _mebibytes(free))
+        for index, uuid, *name, total, free in _rows(text, 5)
         if (position := number(index)) is not None
     )
 
@@ -132,7 +132,6 @@ def _container(raw: Mapping[str, Any]) -> Container:
         command=(raw.get("Path", ""), *(raw.get("Args") or ())),
         labels=config.get("Labels") or {},
         removed_on_stop=bool(host.get("AutoRemove")),
-        restart_policy=(host.get("RestartPolicy") or {}).get("Name") or "no",
         gpus=_container_gpus(host, dict(entry.split("=", 1) for entry in config.get("Env") or ())),
         host_network=host_network,
         published_ports=tuple(filter(None, (number(binding.get("HostPort", "")) for binding in bindings))),

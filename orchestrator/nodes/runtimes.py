@@ -2,11 +2,11 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 from orchestrator.config.recipe import Container
 from orchestrator.nodes.facts import Runtime
+from orchestrator.nodes.shell import script_source
 
 CONTAINER_FOLDER = "/orchestrate"
 # vLLM ignores SIGTERM while it loads, so a longer grace is only a longer wait.
@@ -78,7 +78,7 @@ def supervised_run(folder: str) -> list[str]:
 
 
 def supervised_files(environment: Mapping[str, str], labels: Mapping[str, str]) -> dict[str, str]:
-    supervisor = (Path(__file__).parent / "scripts" / "supervise.py").read_text(encoding="utf-8")
+    supervisor = script_source("supervise")
     return {"supervise.py": supervisor, "environment.json": json.dumps(environment), "labels": json.dumps(labels)}
 
 

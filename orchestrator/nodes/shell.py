@@ -14,8 +14,8 @@ from typing import Any, Protocol
 from orchestrator.errors import OrchestrateError
 from orchestrator.text import MIB
 
-_SCRIPTS = Path(__file__).parent / "scripts"
 _RESULT_TAG = "orchestrate-result:"
+_PRINT_RESULT = f"\nimport json as _json\nprint({_RESULT_TAG!r} + _json.dumps(main(**arguments)))\n"
 # What `timeout` ends with, by whether the command obeyed SIGTERM and who reports it.
 _TIMED_OUT = (124, 137, -9)
 # The script and its arguments arrive on stdin, which keeps both out of the process list.
@@ -106,7 +106,7 @@ class Shell(ABC):
 
     def call(self, script: str, *, deadline: float, **arguments: object) -> Any:
         """Runs `main(**arguments)` of a file in `scripts/` with the node's Python, in one round trip."""
-        message = json.dumps({"code": _source(script), "arguments": arguments})
+        message = json.dumps({"code": script_source(script) + _PRINT_RESULT, "arguments": arguments})
         done = self.run(["python3", "-IS", "-c", _RUN_SCRIPT], deadline=deadline, stdin=message.encode())
         # A login shell's start-up files may print anything, hence the tag.
         _, tagged, result = done.output.partition(_RESULT_TAG)
@@ -118,6 +118,5 @@ class Shell(ABC):
 
 
 @cache
-def _source(script: str) -> str:
-    epilogue = f"\nimport json as _json\nprint({_RESULT_TAG!r} + _json.dumps(main(**arguments)))\n"
-    return (_SCRIPTS / f"{script}.py").read_text(encoding="utf-8") + epilogue
+def script_source(script: str) -> str:
+    return (Path(__file__).parent / "scripts" / f"{script}.py").read_text(encoding="utf-8")

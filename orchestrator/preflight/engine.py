@@ -10,7 +10,7 @@ from orchestrator.errors import OrchestrateError
 from orchestrator.findings import Finding, errors_in
 from orchestrator.nodes.cluster import each
 from orchestrator.nodes.runtimes import Mount
-from orchestrator.nodes.shell import Completed
+from orchestrator.nodes.shell import Completed, script_source
 from orchestrator.planning.context import Context
 from orchestrator.planning.plan import Rank, Role
 from orchestrator.planning.ranks import on_node
@@ -19,7 +19,6 @@ from orchestrator.preflight.found import error, unknown
 from orchestrator.preflight.trial import run_trial
 from orchestrator.records.events import Event
 from orchestrator.staging.holdings import Place
-from orchestrator.staging.tasks import source
 from orchestrator.text import GIB, Redactor, gib
 
 # Importing an engine and its model's code takes up to about 3 GiB, and the model that serves must keep the rest.
@@ -89,7 +88,7 @@ def _question(context: Context, rank: Rank, program: str, place: Place | None, *
         "has_model": place is not None and "speculators_config" not in config,
         "ray": bool(rank.ray_start),
     }
-    return [*words, "python", source("examine"), json.dumps(question)]
+    return [*words, "python", script_source("examine"), json.dumps(question)]
 
 
 def _entries(context: Context, rank: Rank, place: Place | None, question: list[str]) -> tuple[Path, Path]:

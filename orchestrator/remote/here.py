@@ -12,6 +12,7 @@ from orchestrator.config.inventory import Destination, Inventory, Node
 from orchestrator.nodes.local import LocalShell
 from orchestrator.nodes.openssh import SshSettings, known_keys, resolve
 from orchestrator.nodes.shell import Shell
+from orchestrator.text import authority
 
 _CONNECT_SECONDS = 2
 
@@ -77,4 +78,4 @@ def endpoint_from_here(inventory: Inventory, node: Node | str, port: int) -> tup
 
 
 def _url(host: str, port: int) -> str:
-    return f"http://[{host.replace('%', '%25')}]:{port}" if ":" in host else f"http://{host}:{port}"
+    return f"http://{authority(host.replace('%', '%25'), port)}"

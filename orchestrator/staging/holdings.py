@@ -6,8 +6,8 @@ from typing import Any
 
 from orchestrator.config.spec import Pins
 from orchestrator.nodes.cluster import each
+from orchestrator.nodes.shell import script_source
 from orchestrator.planning.context import Context
-from orchestrator.staging.tasks import source
 from orchestrator.staging.wants import Want, wants_of
 
 _SECONDS = 300
@@ -113,10 +113,10 @@ def read_holdings(context: Context, known: Pins, *, remember: bool) -> Holdings:
     wants, container = wants_of(context.spec), context.spec.recipe.container
 
     def ask(node: str) -> Any:
-        calls = [(source("weights"), _about_models(context, node, wants, remember))]
+        calls = [(script_source("weights"), _about_models(context, node, wants, remember))]
         if container:
             # Docker is the slower of the two, so it starts first.
-            calls.insert(0, (source("images"), _about_images(context, known.images.get(node), everything=False)))
+            calls.insert(0, (script_source("images"), _about_images(context, known.images.get(node), everything=False)))
         return context.cluster[node].call("together", deadline=_SECONDS, calls=calls)
 
     found = each(surveyed_nodes(context), ask)

@@ -4,12 +4,10 @@ import json
 import threading
 import time
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any, Self
 
 from orchestrator.errors import OrchestrateError
-from orchestrator.nodes import scripts
-from orchestrator.nodes.shell import NoAnswer, Shell
+from orchestrator.nodes.shell import NoAnswer, Shell, script_source
 from orchestrator.records.events import Emit, Event
 
 _BOOT = "import json,sys;m=json.loads(sys.stdin.buffer.readline());exec(m['code'],m);m['main'](*m['job'])"
@@ -22,15 +20,11 @@ class TaskFailed(OrchestrateError):
     pass
 
 
-def source(script: str) -> str:
-    return Path(scripts.__file__).with_name(f"{script}.py").read_text(encoding="utf-8")
-
-
 class NodeTask:
     def __init__(self, shell: Shell, script: str, python: Sequence[str] = ("python3", "-IS"), **arguments: Any) -> None:
         self._node, self._unread = shell.node, b""
         self._channel = shell.start([*python, "-c", _BOOT])
-        message = json.dumps({"code": source("job"), "job": [source(script), arguments]})
+        message = json.dumps({"code": script_source("job"), "job": [script_source(script), arguments]})
         self._channel.send(message.encode() + b"\n", _SILENCE_SECONDS)
 
     def wait(self, key: str = "result", progress: Callable[[int], None] = lambda _: None) -> Any:

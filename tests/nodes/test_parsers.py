@@ -58,11 +58,11 @@ def facts_from(**answers):
 
 
 def test_a_gb10_has_no_memory_of_its_own():
-    spark = facts_from(gpus=done("0, GPU-1, NVIDIA GB10, [N/A], [N/A], 208\n"))
-    assert (spark.gpus, spark.unified_memory) == ((Gpu(0, "GPU-1", "NVIDIA GB10", None, None, 208),), True)
-    host = facts_from(gpus=done("WARNING: infoROM is corrupted\n3, GPU-3, NVIDIA H100, 81559, 80000, [N/A]\n"))
+    spark = facts_from(gpus=done("0, GPU-1, NVIDIA GB10, [N/A], [N/A]\n"))
+    assert (spark.gpus, spark.unified_memory) == ((Gpu(0, "GPU-1", "NVIDIA GB10", None, None),), True)
+    host = facts_from(gpus=done("WARNING: infoROM is corrupted\n3, GPU-3, NVIDIA H100, 81559, 80000\n"))
     assert (host.gpus, host.unified_memory) == (
-        (Gpu(3, "GPU-3", "NVIDIA H100", 81559 * MIB, 80000 * MIB, None),),
+        (Gpu(3, "GPU-3", "NVIDIA H100", 81559 * MIB, 80000 * MIB),),
         False,
     )
 
@@ -186,7 +186,7 @@ def test_a_process_of_any_name(name, command):
     [
         (parsers.parse_listeners, SS),
         (partial(parsers.parse_units, of_user=False), SHOWN),
-        (parsers.parse_gpus, "0, GPU-1, NVIDIA GB10, [N/A], [N/A], 208\n"),
+        (parsers.parse_gpus, "0, GPU-1, NVIDIA GB10, [N/A], [N/A]\n"),
         (parsers.parse_holders, "GPU-1, 12, VLLM::EngineCore, 19135\n"),
     ],
 )

@@ -33,7 +33,7 @@ def spark(name, mtus=(9000, 9000), **changes):
         user="ops",
         uid=1000,
         memory={"MemTotal": 120 * GIB, "MemAvailable": 110 * GIB},
-        gpus=(Gpu(0, "GPU-0", "NVIDIA GB10", None, None, 2400),),
+        gpus=(Gpu(0, "GPU-0", "NVIDIA GB10", None, None),),
         interfaces=tuple(
             Interface(i, True, m, (f"{a}/24",)) for (i, a), m in zip(addresses.items(), mtus, strict=True)
         ),

@@ -98,7 +98,7 @@ def test_a_leftover_ray_is_stale_only_with_a_gpu_or_our_port(host):
     "visitor", ["curl -f http://localhost:8000/health", "python3 -c 'urlopen(\"http://localhost/health\")'", "nvtop"]
 )
 def test_a_health_check_does_not_hide_that_a_container_is_a_server(host, visitor):
-    host.exec(openai_image(host, restart_policy="always"), visitor)
+    host.exec(openai_image(host), visitor)
     assert (outcome(host), restart(host)) == (["container glm"], "docker start glm")
 
 

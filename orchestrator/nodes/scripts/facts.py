@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 from typing import Any, Callable
 
-GPU_FIELDS = "index,uuid,name,memory.total,memory.free,clocks.sm"
+GPU_FIELDS = "index,uuid,name,memory.total,memory.free"
 UNIT_FIELDS = "Id,ActiveState,SubState,ControlGroup,ExecStart,Transient,WorkingDirectory"
 PATIENCE_SECONDS = 35
 
