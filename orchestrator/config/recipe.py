@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Literal
 from orchestrator.config.ready import Ready
 from orchestrator.config.values import Count, Duration, EnvName, Index, Name, Port, Section, Size
 from orchestrator.engines import ENGINES
-from orchestrator.engines.base import Engine
+from orchestrator.engines.base import Engine, OwnCommand
 from orchestrator.engines.flags import Args, FlagValue
 from orchestrator.text import GIB
 
@@ -112,6 +112,12 @@ class Recipe(Section):
     """Run as plain processes instead."""
     ray: Ray | None = None
     """Spread vLLM with Ray. Omit it for the engine's own multi-node mode."""
+    command: tuple[str, ...] = ()
+    """For `engine: custom`: the server's command line, with `{model}`, `{host}`, `{port}`, `{name}` or `{key_file}`."""
+    served_name: str | None = None
+    """For `engine: custom`: the model's name in the API, and `{name}`; by default `model`, or what the server lists."""
+    api_key_env: EnvName | None = None
+    """For `engine: custom`: the variable in which the server gets the inventory's `api_key`."""
     args: Args = {}
     """The engine's flags. `true` is a bare flag, a list gives several values and a map becomes JSON."""
     env: dict[EnvName, str] = {}
@@ -143,7 +149,12 @@ class Recipe(Section):
 
     @property
     def server(self) -> Engine:
-        return ENGINES[self.engine]
+        engine = ENGINES[self.engine]
+        return engine.from_recipe(self.own_command) if engine.from_recipe else engine
+
+    @property
+    def own_command(self) -> OwnCommand:
+        return OwnCommand(self.command, self.args, self.served_name or self.model, self.api_key_env or "")
 
     def program(self, role: str) -> Engine:
         """What a rank of this role runs."""

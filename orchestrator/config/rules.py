@@ -7,6 +7,7 @@ import ipaddress
 import re
 from collections.abc import Iterator
 
+from orchestrator.config.command import PASS_THE_KEY, command_problems
 from orchestrator.config.inventory import Inventory, parse_destination
 from orchestrator.config.recipe import Group, Recipe
 from orchestrator.config.tree import KeyPath, Problem
@@ -21,6 +22,7 @@ _HOST = re.compile(r"\w[\w.-]*")
 def recipe_problems(recipe: Recipe) -> Iterator[Problem]:
     yield from _model(recipe)
     yield from _runtime(recipe)
+    yield from command_problems(recipe)
     yield from _flags(recipe.server.flags, recipe.args, ("args",))
     yield from _topology(recipe)
     for name in set(recipe.secrets) & set(recipe.env):
@@ -146,11 +148,15 @@ def pairing_problems(recipe: Recipe, inventory: Inventory) -> Iterator[Problem]:
 
 
 def key_problems(recipe: Recipe, inventory: Inventory) -> Iterator[Problem]:
-    if inventory.api_key and not (recipe.server.key_variable or recipe.server.key_files):
-        message = (
-            f"The inventory has an `api_key`, but {recipe.server} cannot be given it, and would be open to anyone."
-        )
-        yield Problem(("engine",), message, "Use an inventory without `api_key`.", "key_not_passed")
+    engine = recipe.server
+    if inventory.api_key and not (engine.key_variable or engine.key_files):
+        message = "The inventory has an `api_key` that this server would not get, so it would be open to anyone."
+        fix = f"{PASS_THE_KEY} " if engine.from_recipe else ""
+        fix += "A server that takes no key needs an inventory without `api_key`."
+        yield Problem(("engine",), message, fix, "key_not_passed")
+    elif recipe.command and engine.key_files and not inventory.api_key:
+        fix = "Name a secret in the inventory's `api_key`, or remove {key_file} and its flag."
+        yield Problem(("command",), "The recipe uses {key_file}, but the inventory has no key.", fix, "key_not_passed")
 
 
 def inventory_problems(inventory: Inventory) -> Iterator[Problem]:

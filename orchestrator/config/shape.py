@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 from pydantic import JsonValue, ValidationError
 from pydantic_core import ErrorDetails
 
+from orchestrator.config.command import command_words
 from orchestrator.config.document import refuse_duplicate, refuse_typography
 from orchestrator.config.lookup import did_you_mean
 from orchestrator.config.recipe import Container, Process, Ray, Router
@@ -126,7 +127,7 @@ def _section(model: type[Section], tree: Map, engine: str, top: bool = False) ->
         elif key == "description" and isinstance(value, Text):
             data["description"] = str(value).strip()
         else:
-            value = tree[key] = _copy(value)
+            value = tree[key] = command_words(value) if key == "command" else _copy(value)
             data[str(key)] = (
                 _args(value, flags_of(engine, model is Router))
                 if isinstance(value, Map) and key == "args"

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterator
 
+from orchestrator.config.command import command_traps
 from orchestrator.config.recipe import Recipe
 from orchestrator.config.shape import SWITCH
 from orchestrator.config.tree import KeyPath, Problem
@@ -23,6 +24,7 @@ def traps(recipe: Recipe) -> Iterator[Problem]:
     groups = {role: group for role, group in (("prefill", recipe.prefill), ("decode", recipe.decode)) if group}
     # The decode servers write the reply, so theirs are the parsers that count.
     serving = recipe.args | (recipe.decode.args if recipe.decode else {})
+    yield from command_traps(recipe)
     if recipe.server.takes_parsers:
         yield from _parsers(recipe, serving)
     if not recipe.model_is_path and ":" not in recipe.model and _RELATIVE_PATH.fullmatch(recipe.model):

@@ -1,11 +1,14 @@
 """What an engine is told about a rank, and what it may supply. A part that it leaves out skips its check."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from orchestrator.engines.flags import Args, Flags
+from orchestrator.engines.flags import Args, Flags, argparse_words
 
+# Not a shell's `${name}` or a template's `{{name}}`.
+PLACEHOLDER = re.compile(r"(?<![${])\{([A-Za-z_][\w-]*)\}")
 Said = Iterator[tuple[str, str]]
 
 
@@ -30,6 +33,20 @@ class Seat:
     on_ray: bool = False
     servers: tuple["Seat", ...] = ()
     """Those behind a router."""
+
+
+@dataclass(frozen=True)
+class OwnCommand:
+    """What a recipe says of a server that it starts with its own words."""
+
+    words: tuple[str, ...]
+    args: Args
+    name: str
+    key_variable: str
+
+    @property
+    def placeholders(self) -> set[str]:
+        return set(PLACEHOLDER.findall(" ".join([*self.words, *argparse_words(self.args)])))
 
 
 @dataclass(frozen=True)
@@ -99,6 +116,8 @@ class Engine:
     command: Callable[[Seat], list[str]]
     title: str = ""
     """What messages call it; by default its name."""
+    from_recipe: Callable[[OwnCommand], "Engine"] | None = None
+    """Completes an engine that takes its command from the recipe."""
     environment: Mapping[str, str] = field(default_factory=dict)
     program_folder: str = ""
     """Where its images keep it, off the PATH."""

@@ -35,6 +35,8 @@ class Flags:
     """The line of `args` that gives each of `{size}` ranks whole experts."""
     abbreviates: bool = False
     """It takes any unambiguous prefix of a flag, as argparse does."""
+    as_written: bool = False
+    """Underscores stay, since it may not take dashes for them."""
     one_dash: Literal["short", "long", "by_shape"] = "by_shape"
     """What a flag with one dash is, unless it is an alias. By shape, it is long if it has several words."""
 
@@ -44,6 +46,8 @@ class Flags:
 
     def key(self, written: str) -> str:
         """The key for a flag as someone wrote it: `--max_model_len` is `max-model-len`, and `ngl` is `-ngl`."""
+        if self.as_written:
+            return written.removeprefix("--")
         name, dot, part = written.partition(".")
         if name.startswith("-") and not name.startswith("--"):
             is_long = self.one_dash == "long" or (self.one_dash == "by_shape" and bool({"-", "_"} & set(name[1:])))

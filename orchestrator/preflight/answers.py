@@ -18,7 +18,7 @@ _FIXES = {
     "script_failed": _MEND,
     "gpu_unavailable": "Install the NVIDIA Container Toolkit, run `sudo nvidia-ctk runtime configure`, restart Docker.",
     "wrong_cpu_architecture": "Use an image built for this machine.",
-    "command_not_found": "Check `engine`, and the image or `process.venv`.",
+    "command_not_found": "Check `engine` or `command`, and the image or `process.venv`.",
     "docker_refused": "Correct the recipe's `container` or `patches`.",
     "unknown_architecture": "Use a newer image, or a mod that adds the model.",
     "unknown_quantization": "Use a newer image, or another checkpoint.",

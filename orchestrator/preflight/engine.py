@@ -73,7 +73,7 @@ def _question(context: Context, rank: Rank, program: str, place: Place | None, *
     script = Path(__file__).with_name("examine.sh").read_text(encoding="utf-8")
     words = [*(recipe.container.entrypoint if recipe.container else ()), "bash", "-c", script, "examine"]
     words += [
-        " ".join(programs),
+        "\n".join(programs),
         "yes" if rank.gpus else "",
         architecture if re.fullmatch(r"[\w.-]{1,64}", architecture, re.ASCII) else "",
     ]

@@ -2,7 +2,8 @@
 #        examine.sh PROGRAMS GPUS ARCHITECTURE bash SCRIPT [COMMAND...]
 #
 # Runs in a rank's world, which may have no Python. Each answer is one tagged line.
-programs=$1 gpus=$2 architecture=$3 kind=$4
+mapfile -t programs <<<"$1"
+gpus=$2 architecture=$3 kind=$4
 shift 4
 say() { printf '\norchestrate-check:%s %s\n' "$1" "${2//$'\n'/ }"; }
 say started
@@ -10,13 +11,13 @@ say started
 if [[ $gpus ]] && command -v nvidia-smi >/dev/null && ! said=$(nvidia-smi -L 2>&1); then
     say no-gpu "$said"
 fi
-for program in $programs; do
+for program in "${programs[@]}"; do
     command -v "$program" >/dev/null || { say missing "$program" && exit; }
 done
 
 if [[ $kind == python ]]; then
     # The engine's interpreter may not be the first on the PATH.
-    read -r first_line <"$(command -v "${programs%% *}")"
+    read -r first_line <"$(command -v "${programs[0]}")"
     [[ $first_line == '#!'*python* ]] && python=${first_line:2} || python=python3
     exec $python -c "$@"
 fi

@@ -1,10 +1,17 @@
 """An engine is one file, and no other code knows it by name."""
 
 import ast
+import json
+import os
 import re
+import shutil
+import socket
+import subprocess
+import sys
+from pathlib import Path
 
 from orchestrator.engines import ENGINES
-from tests.config.support import ROOT
+from tests.config.support import ROOT, write
 
 PACKAGE = ROOT / "orchestrator"
 # The importer, and what reads engines' logs and errors.
@@ -26,3 +33,45 @@ def test_only_engines_names_an_engine():
     named = {name: engines_named(path.read_text()) for name, path in sources.items() if not name.startswith(MAY_NAME)}
     assert {name: words for name, words in named.items() if words} == {}
     assert [path.name for path in PACKAGE.rglob("*.sh") if NAME.search(path.read_text())] == []
+
+
+TOY = """
+from orchestrator.engines.base import Engine
+
+ENGINE = Engine("toy", lambda seat: ["toy-server", seat.host, str(seat.port)])
+"""
+TOY_SERVER = f"""#!{sys.executable}
+import sys
+sys.path.insert(0, {str(ROOT)!r})
+from tests.readiness.simulator import Simulator
+
+Simulator(lambda asked, said: said, {{}}, engine="toy", model="tin", port=int(sys.argv[2])).serve_forever()
+"""
+
+
+def test_an_engine_in_one_file_goes_through_validate_plan_and_up(home):
+    shutil.copytree(PACKAGE, home / "site/orchestrator")
+    write("site/orchestrator/engines/toy.py", TOY)
+    Path(write("venv/bin/toy-server", TOY_SERVER)).chmod(0o755)
+    write("model/weights.toy", "tin")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    recipe = {"engine": "toy", "model": f"{home}/model", "process": {"venv": f"{home}/venv"}, "gpus": 0, "port": port}
+    write("recipes/tin.yaml", json.dumps({"version": 1, "ready": {"timeout": 60}, **recipe}))
+    evict = {"model_servers": False, "page_cache": False}
+    write("inventories/here.yaml", json.dumps({"version": 1, "nodes": [{"name": "here"}], "evict": evict}))
+    env = {"PATH": os.environ["PATH"], "HOME": str(home), "PYTHONPATH": f"{home}/site"}
+
+    def orchestrate(*words):
+        command = [sys.executable, "-m", "orchestrator", *words, "--json"]
+        done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=180)
+        assert done.returncode == 0, done.stdout + done.stderr
+        return json.loads(done.stdout)
+
+    orchestrate("validate", "tin")
+    assert orchestrate("plan", "tin")["ranks"][0]["command"] == ["toy-server", "127.0.0.1", str(port)]
+    try:
+        report = orchestrate("up", "tin")
+        assert (report["verdict"], report["engine"], report["readiness"]["model"]) == ("ready", "toy", "tin")
+    finally:
+        orchestrate("down")

@@ -85,8 +85,10 @@ class Simulator(ThreadingHTTPServer):
 
     request_queue_size = 64
 
-    def __init__(self, behave, routes, *, engine="vllm", model="sim", key=None, context=32768, usage=True, done=True):
-        super().__init__(("127.0.0.1", 0), Handler)
+    def __init__(
+        self, behave, routes, *, engine="vllm", model="sim", key=None, context=32768, usage=True, done=True, port=0
+    ):
+        super().__init__(("127.0.0.1", port), Handler)
         self.behave, self.key, self.usage, self.done = behave, key, usage, done
         self.reasoning_field = "reasoning" if engine == "vllm" else "reasoning_content"
         self.model = model

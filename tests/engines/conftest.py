@@ -1,0 +1,3 @@
+from tests.config.conftest import home
+
+__all__ = ["home"]
