@@ -95,7 +95,12 @@ def _privileges(spec: Spec, facts: Facts, found: Clearance) -> Iterator[Finding]
     for stale in found.stale:
         if denied := [argv for argv in stops.root_commands(facts, stale.workload) if not sudo.allowed(facts, argv)]:
             message = f"Stopping {stale.workload.name} on {facts.node} needs sudo without a password."
-            fix = f"{sudo.how_to_allow(facts, denied)}\nOr stop it yourself."
+            if stale.workload.unit:
+                fix = f"{sudo.how_to_allow(facts, denied)}\nOr stop it yourself."
+            else:
+                # Pids are reused, so a rule that named one would later allow killing something else.
+                pids = " ".join(str(process.pid) for process in stale.workload.processes)
+                fix = f"On {facts.node}, run `sudo kill {pids}` once, then try again."
             yield Finding(code="sudo_required", severity="error", node=facts.node, message=message, fix=fix)
     if spec.inventory.evict.page_cache and facts.user and not sudo.allowed(facts, sudo.DROP_CACHES):
         message = (

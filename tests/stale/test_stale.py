@@ -221,6 +221,13 @@ def test_roots_server_on_its_default_port_in_a_login_session(host):
     assert steps(host)[0][2] == ["sudo", "-n", "/usr/bin/kill"]
 
 
+def test_another_users_bare_server_gets_a_kill_to_run_once_and_no_rule(host):
+    server = host.run(host.login, VLLM, uid=1234, gib=50, port=8000)
+    (refusal,) = errors_in(assess(spec_for(), {"a": host.facts(sudo_rules="")}, 2).plan.findings)
+    assert refusal.code == "sudo_required" and "NOPASSWD" not in refusal.fix
+    assert f"`sudo kill {server.pid}`" in refusal.fix
+
+
 @pytest.mark.parametrize("main", ["python3 /usr/bin/jupyter-lab", "python3 eval_harness.py"])
 def test_a_server_in_a_container_of_other_work_is_stopped_alone(host, main):
     server = serve(host, host.container("dev", main))
