@@ -3,9 +3,10 @@
 import os
 import tarfile
 
-from tests.lab.driving import STATE, next_report, reports
+from tests.lab.driving import STATE, llama_server, next_report, reports
 from tests.lab.rig import Lab, rootfs, wait_for
 from tests.lab.rig.lab import MAIN
+from tests.lab.rig.recipes import MODEL
 from tests.released.compare import printed_json, shape
 from tests.released.release import STATE_ARCHIVE
 
@@ -48,19 +49,22 @@ def repaired(lab):
 
 def run_the_other_commands(install):
     """Those that a day's use leaves out. It starts with `chat` running, and ends with the tool uninstalled."""
+    lab = install.lab
     install("doctor chat")
     install("pull chat")
-    install("plan chat --set args.max-model-len=512")
+    lab.head.run(f"cp -rL {MODEL} {MODEL}-on-the-head")
+    assert install(f"plan chat --set model={MODEL}-on-the-head")["copies"]
     install("logs chat -n 3")
     install("autostart off")
+    assert install("down --all")["stopped"]
     install("up chat --set env.FAST_LOAD_SECONDS=300 --detach")
     wait_for(lambda: "rolling_out" in install.run("status --json").stdout, "the rollout to show")
     install("status", 3)
     install("cancel")
     install("attach", 130)
-    install("down --all")
     install("uninstall --yes")
-    install("init spark-a spark-b -o ./drafted.yaml --no-sudo-rule")
+    lab.worker.run(f"docker run --detach --name theirs --volume {MODEL}:/m:ro {llama_server(8002)}")
+    assert install("init spark-a spark-b -o ./drafted.yaml --no-sudo-rule")["services"]
 
 
 def _archive_state(lab):
