@@ -18,7 +18,6 @@ from orchestrator.config.tree import Map, Problem
 from orchestrator.engines import ENGINES
 from orchestrator.engines.flags import is_count
 
-_DEFAULT_PORTS = {"vllm": 8000, "sglang": 30000, "llamacpp": 8080}
 _NO_LIMIT = 24 * 3600
 _THEIR_CACHE = "/cache/huggingface"
 
@@ -105,10 +104,8 @@ def _description(source: Source) -> str:
 
 def _name_the_model(engine: str, arguments: Arguments, rendered: Rendered, original: str | None) -> None:
     """Clients must go on finding the model under the name that they know."""
-    flag = "alias" if engine == "llamacpp" else "served-model-name"
-    if ENGINES[engine].flags.find(arguments.args, flag) or any(
-        word.raw.startswith(f"--{flag}") for word in arguments.late
-    ):
+    flag, flags = ENGINES[engine].name_flag, ENGINES[engine].flags
+    if flags.find(arguments.args, flag) or any(word.raw.startswith(f"--{flag}") for word in arguments.late):
         return
     configured = rendered.template.get("served_model_name") if rendered.dialect == "sparkrun" else None
     if name := configured or original:
@@ -170,7 +167,7 @@ def _address(source: Source, engine: str, arguments: Arguments, rendered: Render
     port, host = arguments.owned.pop("port", None), arguments.owned.pop("host", None)
     number = str(port.text if port and is_count(port.text) else rendered.template.get("port"))
     if not is_count(number):
-        number = str(_DEFAULT_PORTS[engine])
+        number = str(ENGINES[engine].programs.port)
     if port and port.text != number:
         source.note("command", "import_dropped", f"The port {port.raw} is not a number, so it became {number}.")
     return int(number), (host.text or host.raw) if host else "0.0.0.0" if engine == "vllm" else "127.0.0.1"
