@@ -3,8 +3,8 @@
 from typing import TYPE_CHECKING, Literal
 
 from orchestrator.config.ready import Ready
-from orchestrator.config.values import Count, Duration, EnvName, Index, Name, Port, Section, Size
-from orchestrator.engines import ENGINES
+from orchestrator.config.values import Count, Duration, EnvName, Index, Name, Port, Section, Size, added
+from orchestrator.engines import ENGINES, IN_FORMAT_1
 from orchestrator.engines.base import Engine, OwnCommand
 from orchestrator.engines.flags import Args, FlagValue
 from orchestrator.text import GIB
@@ -112,11 +112,11 @@ class Recipe(Section):
     """Run as plain processes instead."""
     ray: Ray | None = None
     """Spread vLLM with Ray. Omit it for the engine's own multi-node mode."""
-    command: tuple[str, ...] = ()
+    command: tuple[str, ...] = added(())
     """For `engine: custom`: the server's command line, with `{model}`, `{host}`, `{port}`, `{name}` or `{key_file}`."""
-    served_name: str | None = None
+    served_name: str | None = added(None)
     """For `engine: custom`: the model's name in the API, and `{name}`; by default `model`, or what the server lists."""
-    api_key_env: EnvName | None = None
+    api_key_env: EnvName | None = added(None)
     """For `engine: custom`: the variable in which the server gets the inventory's `api_key`."""
     args: Args = {}
     """The engine's flags. `true` is a bare flag, a list gives several values and a map becomes JSON."""
@@ -163,6 +163,10 @@ class Recipe(Section):
     def flag(self, *names: str) -> FlagValue | None:
         """The value of the first of these flags that `args` sets, under any spelling."""
         return next(filter(None, (self.server.flags.value(self.args, name) for name in names)), None)
+
+    @property
+    def fits_format_1(self) -> bool:
+        return super().fits_format_1 and self.engine in IN_FORMAT_1
 
     @property
     def image(self) -> str | None:

@@ -2,6 +2,8 @@
 
 from typing import Literal
 
+from pydantic import field_serializer
+
 from orchestrator.config.inventory import Inventory, Node
 from orchestrator.config.recipe import Recipe
 from orchestrator.errors import Refusal
@@ -40,7 +42,7 @@ class Pins(Value):
 
 
 class Spec(Value):
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 1
     name: str
     """The deployment's name, which is the recipe's."""
     recipe: Recipe
@@ -49,6 +51,11 @@ class Spec(Value):
     patches: dict[str, File] = {}
     """By path in the container."""
     pins: Pins = Pins()
+
+    @field_serializer("format")
+    def _oldest_format(self, _: int) -> int:
+        """An install that lacks a key in use then asks to be upgraded, and does not call the record damaged."""
+        return 1 if self.recipe.fits_format_1 and self.inventory.fits_format_1 else 2
 
     @property
     def nodes(self) -> tuple[Node, ...]:

@@ -5,7 +5,7 @@ import json
 import os
 from contextlib import suppress
 from pathlib import Path
-from typing import TypeVar
+from typing import TypeVar, get_args
 
 from pydantic import ValidationError
 
@@ -15,7 +15,6 @@ from orchestrator.model import Value
 from orchestrator.text import MIB
 
 Stored = TypeVar("Stored", bound=Value)
-FORMAT = 1
 _RESERVE_BYTES = MIB
 
 
@@ -65,8 +64,9 @@ def load(path: Path, model: type[Stored]) -> Stored | None:
     try:
         content = json.loads(path.read_bytes())
         written_as = content.get("format") if isinstance(content, dict) else None
-        if isinstance(written_as, int) and written_as > FORMAT:
-            message = f"{path} has format {written_as}; this orchestrate reads up to {FORMAT}."
+        newest = max(get_args(model.model_fields["format"].annotation))
+        if isinstance(written_as, int) and written_as > newest:
+            message = f"{path} has format {written_as}; this orchestrate reads up to {newest}."
             raise Damaged(message, "Upgrade orchestrate.", code="newer_format")
         return model.model_validate(content)
     except FileNotFoundError:

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterable
 from typing import Concatenate, Literal, ParamSpec, Self
 
+from pydantic import ConfigDict
+
 from orchestrator.config.spec import Pins
 from orchestrator.disk import state_dir
 from orchestrator.model import Value
@@ -30,7 +32,13 @@ class Stall(Value):
     boot_id: str
 
 
-class Deployment(Value):
+class _Open(Value):
+    """Keeps the keys of a newer install. The first release drops them, so what must last goes in a file of its own."""
+
+    model_config = ConfigDict(extra="allow")
+
+
+class Deployment(_Open):
     wanted: bool = False
     current: int | None = None
     """The rollout that describes its ranks."""
@@ -64,7 +72,7 @@ class Deployment(Value):
         return self.displaced or (() if self.last_good is None else (self.last_good,))
 
 
-class State(Value):
+class State(_Open):
     format: Literal[1] = 1
     deployments: dict[str, Deployment] = {}
     repair_every: float | None = None

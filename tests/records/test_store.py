@@ -64,7 +64,7 @@ def test_pruning_spares_what_a_relaunch_needs(state, monkeypatch):
 
 @pytest.mark.parametrize(
     ("content", "code"),
-    [('{"format": 2, "new": 1}', "newer_format")]
+    [('{"format": 99, "new": 1}', "newer_format")]
     + [(text, "damaged_record") for text in ("", "\0\0\0", "[]", '{"format": "x"}', "[" * 5000)],
     ids=lambda value: value[:12].replace("\0", "0"),
 )
@@ -134,3 +134,11 @@ def test_the_journal_redacts_and_adds_up_to_a_timeline(state):
 def test_an_older_record_gives_the_system_unit_that_it_stopped(restart, unit):
     stored = {"node": "a", "kind": "unit", "name": "glm.service (container glm)", "reason": "", "restart": restart}
     assert Stopped.model_validate(stored).system_unit == unit
+
+
+def test_a_newer_installs_keys_survive_a_change_of_the_state(state):
+    stored = {"format": 1, "later": [1], "deployments": {"chat": {"wanted": True, "newer": {"a": None}}}}
+    (state / "state.json").write_text(json.dumps(stored))
+    change_deployment("chat", last_good=3)
+    now = json.loads((state / "state.json").read_text())
+    assert (now["later"], now["deployments"]["chat"]["newer"]) == ([1], {"a": None})
