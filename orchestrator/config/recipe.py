@@ -118,6 +118,8 @@ class Recipe(Section):
     """For `engine: custom`: the model's name in the API, and `{name}`; by default `model`, or what the server lists."""
     api_key_env: EnvName | None = added(None)
     """For `engine: custom`: the variable in which the server gets the inventory's `api_key`."""
+    load: Literal["fast", "plain"] = added("plain")
+    """`fast` takes the quickest loader that the image has and that is safe here. A loader named in `args` wins."""
     args: Args = {}
     """The engine's flags. `true` is a bare flag, a list gives several values and a map becomes JSON."""
     env: dict[EnvName, str] = {}
