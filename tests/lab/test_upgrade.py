@@ -43,21 +43,32 @@ def test_upgrade(lab, tmp_path):
     repaired(lab)
     new("autostart on --every 600")
 
-    # The new code restores, and goes back to, what the release recorded.
-    assert [restore["verdict"] for restore in new(f"up chat {CRASH}", 1)["restores"]] == ["ready"]
-    changed = new("up chat --set args.max-model-len=1024")
-    assert new("rollback 1")["restarted"] and answers(lab)
+    failed = new(f"up chat {CRASH}", 1)
+    assert [restore["verdict"] for restore in failed["restores"]] == ["ready"]
 
     # The teammate reads all that, and the ranks that the new code launched match their recipe too.
     started = lab.each(containers)
     assert old("status")["deployments"][0]["state"] == "running"
     history = old("history")
     assert history["findings"] == [] and lost(history, new("history")) == []
-    assert old(f"report {changed['number']}")["verdict"] == "ready"
-    assert old(f"diff 1 {changed['number']}")["settings"]
-    assert old(f"logs --rollout {changed['number']}")
+    assert old(f"report {failed['number']}")["verdict"] == "failed"
+    assert old(f"diff 1 {failed['number']}")["settings"]
+    assert old(f"logs --rollout {failed['number']}")
     assert [old(line)["restarted"] for line in ("check", "up chat", "rollback 1")] == [False] * 3
     assert lab.each(containers) == started
 
+    # An engine that the release does not know.
+    lab.recipe("own", "llamacpp", engine="custom", command="llama-server -m {model} --host {host} --port {port}")
+    number = new("up own")["number"]
+    started = lab.each(containers)
+    assert [(one["name"], one["state"]) for one in old("status")["deployments"]] == [("own", "running")]
+    assert old("history")["findings"] == [] and old("report")["engine"] == "custom" and old("logs -n 3")
+    for line in ("check", f"diff 1 {number}", f"rollback {number}"):
+        (refusal,) = old(line, 2)["findings"]
+        assert (refusal["code"], refusal["fix"]) == ("newer_format", "Upgrade orchestrate."), refusal
+    assert lab.each(containers) == started
+    assert old("up chat --set args.max-model-len=1024")["stopped"]
+
+    assert new("rollback 1")["restarted"] and answers(lab)
     run_the_other_commands(new)
     assert lost_keys(pinned("keys_on_nodes"), new.shapes()) == []
