@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from importlib.resources import files
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 from orchestrator.diagnosis.phrases import Phrases
 
@@ -25,7 +25,7 @@ Kind = Literal[
     "stall",  # An ordinary line, but a known hang leaves it last.
     "warning",  # The server runs, but badly.
 ]
-"""Where one line matches several signatures, the earlier kind wins."""
+"""Where one line matches several signatures, the earlier kind wins, and then one that is not `general`."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +37,9 @@ class Signature:
     message: str = ""
     """`{}` stands for what the phrase captures."""
     fix: str = ""
+    """`{}` as in the message, and `{python}` for the Python in the log's tracebacks, as in `python3.12`."""
+    general: bool = False
+    """The fix is a guess for many faults, so it gives way to whatever the line itself names."""
     look_alike: str = ""
     unless: str = ""
     """Text that the line must not hold."""
@@ -54,12 +57,13 @@ class Signature:
 def signatures() -> tuple[Signature, ...]:
     """An entry that repeats a code takes that code's earlier texts, unless it has its own."""
     found: list[Signature] = []
-    texts: dict[str, dict[str, str]] = {}
+    texts: dict[str, dict[str, Any]] = {}
     for file in sorted((files(__package__) / "signatures").iterdir(), key=lambda file: file.name):
         for entry in tomllib.loads(file.read_text(encoding="utf-8"))["signature"]:
-            own = {key: entry[key] for key in ("message", "fix") if key in entry}
-            found.append(Signature(**texts.setdefault(entry.get("code", ""), own) | entry))
-    return tuple(sorted(found, key=lambda signature: get_args(Kind).index(signature.kind)))
+            own = {key: entry[key] for key in ("message", "fix", "general") if key in entry}
+            earlier = texts.setdefault(entry.get("code", ""), own)
+            found.append(Signature(**earlier | ({"general": False} if "fix" in entry else {}) | entry))
+    return tuple(sorted(found, key=lambda signature: (get_args(Kind).index(signature.kind), signature.general)))
 
 
 @cache

@@ -17,6 +17,7 @@ _LEVEL = re.compile(
     r"|(?<=\d )[DIWE](?= )"  # llama.cpp and Ray's core
 )
 _ANSWERED = re.compile(r'"POST /(?:v1/(?:chat/)?completions|v1/responses|v1/messages|v1/embeddings|generate) \S+" 200')
+_PYTHON = re.compile(r"/(python3\.\d+)/")
 _MOST_STORIES = 64
 
 
@@ -48,6 +49,8 @@ class _Server:
         outcome = self._tracebacks.feed(line)
         if outcome is True:
             return
+        if outcome and (python := _PYTHON.search("".join(outcome.tail))):
+            self._story.python = python[1]
         found = self._keys.intersection(words(line))
         if found or outcome:
             self._weigh(number, line, found, outcome or None)

@@ -28,6 +28,8 @@ class Clue:
     repeats: int = 0
     surfaced_as: str = ""
     """The last exception of the chain that it began."""
+    wrapper: str = ""
+    """The line of the exception that was raised from it, which may give the advice that it lacks."""
 
     @property
     def kind(self) -> Kind:
@@ -102,6 +104,7 @@ class Boot:
         began = self._chain if trace and trace.chained and self._chain and self._chain.writer == clue.writer else None
         if trace and began:
             began.fatal |= clue.fatal
+            began.wrapper = began.wrapper or clue.line
             if not clue.signature and began.kind not in ("echo", "aftermath") and began in self.clues.values():
                 began.surfaced_as = trace.exception
                 return
@@ -157,6 +160,7 @@ class Story:
     survived: Boot | None = None
     """A failed start after which the server came up again."""
     last_line: int = -1
+    python: str = "python3"
 
     def started(self) -> None:
         old = self.boot

@@ -1,5 +1,6 @@
 """Weighs the clues of every rank's log against each other, and names the root cause first."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from enum import IntEnum
 from pathlib import Path
@@ -7,6 +8,7 @@ from types import MappingProxyType
 from typing import NamedTuple
 
 from orchestrator.diagnosis.reader import read_lines
+from orchestrator.diagnosis.remedy import advice, remedy
 from orchestrator.diagnosis.scan import scan
 from orchestrator.diagnosis.story import Boot, Clue, Story
 from orchestrator.findings import Finding, Severity
@@ -174,12 +176,23 @@ def _finding(clue: Clue, story: Story, severity: Severity) -> Finding:
         severity=severity,
         node=clue.address or story.name,
         evidence=clue.line,
+        fix=_fix(clue, story),
         **(
-            {"message": known.message.format(*clue.captured), "fix": known.fix, "look_alike": known.look_alike}
+            {"message": known.message.format(*clue.captured), "look_alike": known.look_alike}
             if known
             else _unknown(clue)
         ),
     )
+
+
+def _fix(clue: Clue, story: Story) -> str:
+    known = clue.signature
+    if (not known or known.general) and (named := advice(clue.wrapper) or remedy(clue.line)):
+        return named
+    if known:
+        # vLLM prints some whole numbers as 8192.0, and takes none so.
+        return known.fix.format(*(re.sub(r"^(\d+)\.0$", r"\1", text) for text in clue.captured), python=story.python)
+    return "Read the traceback above this line, and search the engine's issues for the error and the model's name."
 
 
 def _unknown(clue: Clue) -> dict[str, str]:
@@ -191,8 +204,4 @@ def _unknown(clue: Clue) -> dict[str, str]:
         place and f"It was raised at {place}",
         clue.surfaced_as and f"It surfaced as {clue.surfaced_as}",
     )
-    return {
-        "message": f"The engine raised {exception}",
-        "meaning": "\n".join(filter(None, meaning)),
-        "fix": "Read the traceback above this line, and search the engine's issues for the error and the model's name.",
-    }
+    return {"message": f"The engine raised {exception}", "meaning": "\n".join(filter(None, meaning))}
