@@ -35,6 +35,9 @@ def commit(folder):
 
 
 class Handler(BaseHTTPRequestHandler):
+    # Docker tries TLS first, and goes on without only if the refusal has a status line.
+    default_request_version = "HTTP/1.0"
+
     def do_GET(self):
         path = unquote(urlsplit(self.path).path)
         self.server.requests.append(f"{self.command} {path}")

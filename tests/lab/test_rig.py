@@ -145,6 +145,20 @@ def test_a_power_cut_keeps_the_disk_and_containers_restart_themselves(clean_lab)
     wait_for(lambda: is_running_on(node))
 
 
+def test_docker_is_a_sparks_and_one_nodes_prune_leaves_the_others_images(clean_lab):
+    head, worker = clean_lab.nodes
+    info = json.loads(out(head, "docker info --format json"))
+    assert int(info["ServerVersion"].partition(".")[0]) >= 28
+    assert ["driver-type", "io.containerd.snapshotter.v1"] in info["DriverStatus"]
+    before = head.images()
+    worker.run("docker system prune --all --force && sudo systemctl restart docker")
+    assert worker.images() == {}
+    clean_lab.reset()
+    for node in clean_lab.nodes:
+        assert node.images() == before
+        node.run("docker run --rm --network host lab/fast true")
+
+
 def test_reset_undoes_what_a_test_left(clean_lab):
     lab, node = clean_lab, clean_lab.head
     unit = "[Service]\nExecStart=sleep 987\nRestart=always\n[Install]\nWantedBy=multi-user.target\n"

@@ -33,7 +33,9 @@ def _environments():
 
 
 def version():
-    return digest(_environments(), str(rootfs.image_root()), FAST.read_text())
+    return digest(
+        _environments(), str(rootfs.image_root()), [str(layer) for layer in rootfs.node_layers()], FAST.read_text()
+    )
 
 
 def _tar(files, mode=0o644):
@@ -47,9 +49,9 @@ def _tar(files, mode=0o644):
 
 
 def write_archive(path):
-    """Write every image into one archive, and return their IDs by tag."""
+    """Write every image into one archive."""
     call("tar", "-C", rootfs.image_root(), "-cf", path, ".")
-    files, manifest, ids = {"base.tar": path.read_bytes()}, [], {}
+    files, manifest = {"base.tar": path.read_bytes()}, []
     for name, env in _environments().items():
         own = {"etc/lab-image": name.encode()} | ({"usr/local/bin/vllm": FAST.read_bytes()} if "fast" in name else {})
         layers = ["base.tar", f"{name.replace('/', '-')}.tar"]
@@ -64,7 +66,6 @@ def write_archive(path):
         }
         encoded = json.dumps(config).encode()
         image_id = hashlib.sha256(encoded).hexdigest()
-        files[f"{image_id}.json"], ids[f"{name}:latest"] = encoded, f"sha256:{image_id}"
+        files[f"{image_id}.json"] = encoded
         manifest.append({"Config": f"{image_id}.json", "RepoTags": [f"{name}:latest"], "Layers": layers})
     path.write_bytes(_tar({**files, "manifest.json": json.dumps(manifest).encode()}))
-    return ids

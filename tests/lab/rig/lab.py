@@ -56,14 +56,15 @@ def image_store():
 
     def build(folder):
         folder.mkdir()
-        (folder / "ids.json").write_text(json.dumps(images.write_archive(folder / "images.tar")))
+        images.write_archive(folder / "images.tar")
         builder = Lab(f"images-{os.getpid()}", nodes=1)
         try:
             builder.build(None)
             builder.head.run(["docker", "load", "--input", folder / "images.tar"], timeout=600)
+            (folder / "ids.json").write_text(json.dumps(builder.head.images()))
+            builder.head.run("systemctl stop docker containerd", "root")
             builder.head.power_cut()
-            for name in ("image", "overlay2"):
-                shutil.move(builder.folder / builder.head.name / "docker" / name, folder)
+            shutil.move(builder.folder / builder.head.name / "containerd", folder)
         finally:
             builder.stop()
 
@@ -118,7 +119,7 @@ class Lab:
         return self
 
     def build(self, store):
-        base = rootfs.node_root()
+        layers = rootfs.node_layers()
         owner = [os.getpid(), start_time(os.getpid())]
         with locked(cache_dir() / "labs.lock"):
             _labs().mkdir(mode=0o700, exist_ok=True)
@@ -126,13 +127,13 @@ class Lab:
             if self.folder.exists():
                 raise LabError(f"a lab named {self.name} is already up")
             self.folder.mkdir()
-            record = {"nodes": len(self.nodes), "owner": owner, "base": str(base), "images": str(store)}
+            record = {"nodes": len(self.nodes), "owner": owner, "base": str(layers[-1]), "images": str(store)}
             (self.folder / "lab.json").write_text(json.dumps(record))
         try:
             self.controller.create()
             network.create(self.controller, self.nodes)
             self.controller.start()
-            self.each(lambda node: node.create(base, store))
+            self.each(lambda node: node.create(layers, store))
             self.controller.reset()
             self.each(Node.boot)
         except BaseException:

@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import uuid
+from contextlib import contextmanager
 from pathlib import Path
 
 from . import cgroups, engines, hardware, network
@@ -16,6 +17,9 @@ from .shell import SYSTEM_PATH, Shell, clean_env, start_time, wait_for
 FILES = Path(__file__).parent / "files"
 HOME = f"/home/{USER}"
 WORK = "/lab/work"
+# An overlay cannot be the upper layer of another, so these folders of /var/lib are bound from the host's disk.
+STORES = ("docker", "containerd")
+MOUNTED = ("tmp", "run", "proc", "sys", "dev", "lab", *(f"var/lib/{store}" for store in STORES))
 
 
 class Node(Shell):
@@ -55,9 +59,7 @@ class Node(Shell):
     def path(self, path):
         """The node's file as the host sees it; `~` is the user's home. What is on its disk is there when it is off."""
         inside = Path("/", HOME + str(path)[1:] if str(path).startswith("~") else path).relative_to("/")
-        mounted = inside.is_relative_to("var/lib/docker") or inside.parts[:1] in {
-            (top,) for top in ("tmp", "run", "proc", "sys", "dev", "lab")
-        }
+        mounted = any(map(inside.is_relative_to, MOUNTED))
         return Path(f"/proc/{self._init_pid()}/root", inside) if mounted and self.is_up else self._root / inside
 
     def write(self, path, text, mode=0o644, user=None):
@@ -83,7 +85,8 @@ class Node(Shell):
         command = ["systemd-nspawn", "--boot", "--quiet", "--register=no", "--keep-unit", "--capability=all"]
         command += [f"--directory={self._root}", f"--machine={self.lab.name}-{self.index}", f"--hostname={self.name}"]
         command += [f"--network-namespace-path=/run/netns/{self.netns}", "--resolv-conf=off", "--timezone=off"]
-        command += ["--console=passive", "--link-journal=no", f"--bind={self._folder}/docker:/var/lib/docker"]
+        command += ["--console=passive", "--link-journal=no"]
+        command += [f"--bind={self._folder}/{store}:/var/lib/{store}" for store in STORES]
         command += [f"--bind-ro={self._hardware}:/lab/hardware", f"--bind={self.lab.controller.work}:{WORK}"]
         command.append(f"--bind-ro={cache_dir()}:{cache_dir()}:norbind")
         # Entry by entry, because a clone in a temporary folder is closed to other users.
@@ -137,6 +140,25 @@ class Node(Shell):
         network.ip(self.netns, *(f"link set {twin} {' '.join(changes)}" for twin in network.TWINS))
         self.lab.sync_rdma()
 
+    def images(self):
+        """IDs by tag."""
+        listed = self.run("docker images --no-trunc --format '{{.Repository}}:{{.Tag}} {{.ID}}'").stdout
+        return dict(line.split() for line in listed.splitlines())
+
+    @contextmanager
+    def classic_store(self):
+        """Docker with the image store that it had before containerd's. It starts with no images."""
+        path = self.path("/etc/docker/daemon.json")
+        usual = path.read_text()
+        try:
+            path.write_text(json.dumps(json.loads(usual) | {"features": {"containerd-snapshotter": False}}))
+            self.run("systemctl restart docker", "root")
+            yield
+        finally:
+            path.write_text(usual)
+            empty = "docker ps -aq | xargs -r docker rm --force; docker image prune --all --force"
+            self.run(f"{empty}; systemctl reset-failed; systemctl restart docker", "root")
+
     def ssh_logins(self):
         return (self._root / "var/log/sshd.log").read_text().count("Accepted ")
 
@@ -164,11 +186,11 @@ class Node(Shell):
 
     # What the lab does to it
 
-    def create(self, base, docker_data):
-        for name in ("upper", "work", "root", "hardware", "docker"):
+    def create(self, layers, images):
+        for name in ("upper", "work", "root", "hardware", *STORES):
             (self._folder / name).mkdir(parents=True)
-        layers = f"lowerdir={base},upperdir={self._folder}/upper,workdir={self._folder}/work"
-        call("mount", "-t", "overlay", "-o", layers, "overlay", self._root)
+        options = f"lowerdir={':'.join(map(str, layers))},upperdir={self._folder}/upper,workdir={self._folder}/work"
+        call("mount", "-t", "overlay", "-o", options, "overlay", self._root)
         call("rsync", "-rlp", "--chmod=a+rX,go-w", "--exclude=__pycache__", f"{FILES}/node/", self._root)
         units = self._root / "usr/lib/systemd/system"
         (units / "sysinit.target.wants/lab-hardware.service").symlink_to("../lab-hardware.service")
@@ -178,10 +200,11 @@ class Node(Shell):
             (self._root / "etc" / name).write_text(text)
         (self._hardware / "serial").write_text(uuid.uuid4().hex[:8])
         call("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", self._root / "etc/ssh/ssh_host_ed25519_key")
-        if docker_data:
-            # Layers never change, so every node shares their files; Docker's databases do, so they are copied.
-            call("cp", "-al", docker_data / "overlay2", self._folder / "docker")
-            call("cp", "-a", docker_data / "image", self._folder / "docker")
+        if images:
+            # Layers never change, so every node shares their files; the databases do, so they are copied.
+            call("cp", "-al", images / "containerd", self._folder)
+            for database in images.glob("containerd/*/*.db"):
+                call("cp", "--remove-destination", database, self._folder / database.relative_to(images))
         self._restore_files()
 
     def known_host(self):
@@ -218,8 +241,8 @@ class Node(Shell):
                 inside = [Path(parent, name).relative_to(self._root) for name in folders + files]
                 added += [f"/{path}" for path in inside if not os.path.lexists(base / path)]
         command = ["bash", "-c", (FILES / "reset.sh").read_text(), "reset", *added]
-        present = self.run(command, "root", env={"KEEP_INSTALL": "1" * keep_install}).stdout
-        self._restore_images(dict(line.split() for line in present.splitlines()), images)
+        self.run(command, "root", env={"KEEP_INSTALL": "1" * keep_install})
+        self._restore_images(self.images(), images)
         self._restore_files()
 
     def _restore_images(self, present, images):

@@ -1,5 +1,4 @@
 # Runs as root in a node and undoes what a test left. Arguments: the units and sudo rules that it added.
-# Prints the images that the node has.
 set -e
 test -d /lab/hardware # Anywhere but in a node, the rest would do harm.
 shopt -s nullglob
@@ -31,4 +30,3 @@ else
     rm -rf $state
 fi
 rm -rf /home/ops/{.ssh,.config,.cache} /home/ops/* /srv/* /tmp/* /dev/shm/*
-docker images --no-trunc --format '{{.Repository}}:{{.Tag}} {{.ID}}'
