@@ -50,6 +50,8 @@ def _plan_lines(planned: Plan) -> Iterator[str]:
         yield "Offline: what to stop and copy, interface names, RDMA devices and the model's path come from the nodes."
     if planned.unchanged:
         yield "The running ranks already match, so `up` would only probe them."
+    if planned.loader:
+        yield f"load  {planned.loader}"
     yield from (f"stop  {stop.node}: {stop.kind} {stop.name} ({stop.reason})" for stop in planned.stops)
     for copy in planned.copies:
         size = f", {gib(copy.size)}" if copy.size else ""

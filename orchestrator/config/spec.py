@@ -6,6 +6,8 @@ from pydantic import field_serializer
 
 from orchestrator.config.inventory import Inventory, Node
 from orchestrator.config.recipe import Recipe
+from orchestrator.config.values import added
+from orchestrator.engines.flags import Args
 from orchestrator.errors import Refusal
 from orchestrator.model import Value
 from orchestrator.text import authority
@@ -41,6 +43,22 @@ class Pins(Value):
     """By node."""
 
 
+class Loading(Value):
+    """What `load: fast` came to."""
+
+    name: str
+    """One of the engine's loaders, `plain`, `own` where the recipe names one, or `undecided` before staging."""
+    args: Args = {}
+    """The flags that it adds."""
+    why: str = ""
+    instead_of: str = ""
+    rollout: int | None = None
+    """After a fall-back: the loader that died, and when."""
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.why})" if self.why else self.name
+
+
 class Spec(Value):
     format: Literal[1, 2] = 1
     name: str
@@ -51,6 +69,7 @@ class Spec(Value):
     patches: dict[str, File] = {}
     """By path in the container."""
     pins: Pins = Pins()
+    loader: Loading | None = added(None)
 
     @field_serializer("format")
     def _oldest_format(self, _: int) -> int:

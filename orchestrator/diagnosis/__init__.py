@@ -1,7 +1,6 @@
 """What an engine's log says: progress, and the cause of a failure."""
 
-from orchestrator.diagnosis.load_time import load_time_advice
 from orchestrator.diagnosis.milestones import Milestone, Stage, milestone
 from orchestrator.diagnosis.verdict import diagnose
 
-__all__ = ["Milestone", "Stage", "diagnose", "load_time_advice", "milestone"]
+__all__ = ["Milestone", "Stage", "diagnose", "milestone"]

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from orchestrator.engines.flags import Args, Flags, argparse_words
+from orchestrator.engines.loaders import Loader
 
 # Not a shell's `${name}` or a template's `{{name}}`.
 PLACEHOLDER = re.compile(r"(?<![${])\{([A-Za-z_][\w-]*)\}")
@@ -150,8 +151,10 @@ class Engine:
     weights: str = ""
     """`transformers` for a folder with a config and a tokenizer, or `gguf`."""
     memory: Memory = Memory()
-    faster_load: Callable[[Args], str] = lambda args: ""
-    """Advice for a slow load with these flags."""
+    loaders: tuple[Loader, ...] = ()
+    """For `load: fast`, the quickest first. The trial's `loaders` answer names those that the image has."""
+    loader_settings: str = ""
+    """A pattern for the flags and variables with which a recipe picks its own loader."""
     trial: Callable[[list[str], bool], Said] | str = ""
     """Tries a command without loading weights: a function for `nodes/scripts/examine.py`, or bash for `examine.sh`.
 

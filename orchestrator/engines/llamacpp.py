@@ -1,8 +1,11 @@
 """llama.cpp's server, on one node."""
 
+import re
+
 from orchestrator.engines import flags
 from orchestrator.engines.base import Api, Engine, Load, Memory, Programs, Seat
-from orchestrator.engines.flags import Args, Flags, as_text, dashed
+from orchestrator.engines.flags import Flags, as_text, dashed
+from orchestrator.engines.loaders import Loader, Situation, not_unified
 
 # The flags that have a --no- form. Any other that is false is simply left out.
 _NEGATABLE = frozenset(
@@ -26,16 +29,29 @@ def command(seat: Seat) -> list[str]:
     return [*words, "--host", seat.host, "--port", str(seat.port)]
 
 
-def faster_load(args: Args) -> str:
-    if {"no-mmap", "load-mode", "-lm"} & args.keys():
-        return ""
-    return "Set `no-mmap: true` under `args`: on a Spark, mapped weights reach the GPU a page at a time."
+def _against_direct_io(seen: Situation) -> str:
+    """Without a mapping, every tensor is in memory."""
+    layers = _FLAGS.value(seen.args, "n-gpu-layers") or "all"
+    some_layers = layers not in ("all", "auto", "-1") and _FLAGS.count(seen.args, "n-gpu-layers") < 99
+    if some_layers or any(re.search("override-tensor|^-ot$|cpu-moe|^-n?cmoe$|^rpc$", key) for key in seen.args):
+        return "part of the model is kept off the GPU"
+    return not_unified(seen) or ("the model fits only while part of it stays on disk" if seen.spare < 0 else "")
 
 
+_LOADERS = (
+    Loader("dio", {"load-mode": "dio"}, _against_direct_io),
+    # What builds before `--load-mode` call it.
+    Loader("direct-io", {"direct-io": True}, _against_direct_io),
+)
 _TRIAL = r"""
 if (($#)); then
     # Flags are read from the left, so the version is printed only if all of them were accepted.
     if said=$("$@" --version 2>&1); then say flags; else say failed "$said"; fi
+    case $("$1" --help 2>&1) in
+        *--load-mode*'- dio'*) say loaders dio ;;
+        *--direct-io*) say loaders direct-io ;;
+        *) say loaders ;;
+    esac
 fi
 if [[ $architecture ]] && file=$(mktemp); then
     # A GGUF with no tensors and one key, its architecture: loading it fails at once, and the error tells which way.
@@ -99,7 +115,8 @@ ENGINE = Engine(
     key_variable="LLAMA_API_KEY",
     weights="gguf",
     memory=Memory(layers_flag="n-gpu-layers"),
-    faster_load=faster_load,
+    loaders=_LOADERS,
+    loader_settings="(no-)?(mmap|direct-io)$|(load|lazy)-mode$|-(lm|lzm|n?dio)$|LLAMA_ARG_(NO_MMAP|MMAP|DIO|LOAD_MODE)$",
     trial=_TRIAL,
     programs=Programs(("llama-server", "ggml-rpc-server", "llama_cpp.server"), r"(^|/)llama\.cpp:server", port=8080),
     api=Api(

@@ -5,6 +5,7 @@ import json
 from orchestrator.engines import flags
 from orchestrator.engines.base import Api, Engine, Load, Memory, Programs, Said, Seat
 from orchestrator.engines.flags import Flags, argparse_words
+from orchestrator.engines.loaders import Loader, cannot_read_whole
 from orchestrator.text import authority
 
 _ROUTER_KEY_VARIABLE = "ORCHESTRATE_ROUTER_KEY"
@@ -42,6 +43,7 @@ def router_command(seat: Seat) -> list[str]:
 
 
 def trial(command: list[str], has_model: bool) -> Said:
+    from contextlib import suppress
     from importlib import import_module, util
 
     import_module("sglang.launch_server")
@@ -49,6 +51,11 @@ def trial(command: list[str], has_model: bool) -> Said:
         import_module("sglang.srt.plugins").load_plugins()
     args = import_module("sglang.srt.server_args").prepare_server_args(command[3:])
     yield "flags", ""
+    loaders = []
+    with suppress(ImportError, AttributeError):
+        if hasattr(args, "weight_loader_disable_mmap"):
+            loaders += ["no-mmap", *import_module("safetensors.torch")._TYPES]
+    yield "loaders", " ".join(loaders)
     if has_model:
         config = import_module("sglang.srt.configs.model_config").ModelConfig.from_server_args(args)
         import_module("sglang.srt.model_loader.utils").get_model_architecture(config)
@@ -62,6 +69,14 @@ def router_trial(command: list[str], has_model: bool) -> Said:
     yield "flags", ""
 
 
+# These gather every tensor before they place one.
+_COLLECTING = "GptOss|DeepseekV4|DeepseekVL|Dots|Step3|StepVL|PhiFor|Voxtral|Whisper|Yi|Zaya"
+# On its default eight threads it would hold about ten shards at once.
+_NO_MMAP = Loader(
+    "no-mmap",
+    {"weight-loader-disable-mmap": True, "model-loader-extra-config": {"enable_multithread_load": False}},
+    lambda seen: cannot_read_whole(seen, _COLLECTING),
+)
 _USE_GROUPS = "Use the recipe's `prefill` and `decode`."
 _FLAGS = Flags(
     aliases={
@@ -115,6 +130,8 @@ ENGINE = Engine(
     uses_torch=True,
     weights="transformers",
     memory=Memory("mem-fraction-static", allowed_gap=0.1),
+    loaders=(_NO_MMAP,),
+    loader_settings="load-format|weight-loader-|model-loader-extra-config|startup-weight-|weight-cache-|config$",
     trial=trial,
     programs=Programs(("sglang serve", "sglang.launch_server", _ROUTER), worker_title="sglang::", port=30000),
     takes_parsers=True,

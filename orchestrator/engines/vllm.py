@@ -1,8 +1,12 @@
 """vLLM, on one node, on Ray, or in its own multi-node mode."""
 
+import re
+
 from orchestrator.engines import flags
 from orchestrator.engines.base import Api, Engine, Memory, Programs, Said, Seat
-from orchestrator.engines.flags import Args, Flags, argparse_words
+from orchestrator.engines.flags import Flags, argparse_words
+from orchestrator.engines.loaders import Loader, Situation, cannot_read_whole, collects_everything, not_safetensors
+from orchestrator.text import GIB, gib
 
 # Every other boolean flag has a --no- form, and several default to on.
 _ONLY_SWITCH_ON = ("disable-", "no-", "-", "aggregate-engine-logging", "grpc", "enable-prompt-tokens-details")
@@ -23,10 +27,11 @@ def command(seat: Seat) -> list[str]:
 def trial(command: list[str], has_model: bool) -> Said:
     """Runs the real `vllm serve` up to the moment that it would start serving."""
     import argparse
+    import re
     import shutil
     import sys
     from contextlib import suppress
-    from importlib import import_module
+    from importlib import import_module, metadata
     from pathlib import Path
     from typing import Any
 
@@ -51,6 +56,17 @@ def trial(command: list[str], has_model: bool) -> Said:
     args = parsed[0]
     args.model = args.model_tag or args.model
     yield "flags", ""
+    loaders = []
+    with suppress(ImportError, AttributeError):
+        if hasattr(args, "safetensors_load_strategy"):
+            loaders += ["eager", *import_module("safetensors.torch")._TYPES]
+    with suppress(ImportError, AttributeError, OSError):
+        # Before 0.1.9 it crashes on draft models, and lacks an argument that vLLM passes.
+        recent = [int(part) for part in re.findall(r"\d+", metadata.version("instanttensor"))] >= [0, 1, 9]
+        formats = Path(import_module("vllm").__path__[0], "model_executor/model_loader/__init__.py").read_bytes()
+        if recent and b"instanttensor" in formats and import_module("vllm.platforms").current_platform.is_cuda():
+            loaders.append("instanttensor")
+    yield "loaders", " ".join(loaders)
     tools = ("vllm.tool_parsers", "vllm.entrypoints.openai.tool_parsers")
     for flag, name, modules, kind in (
         ("reasoning-parser", args.reasoning_parser, ("vllm.reasoning",), "Reasoning"),
@@ -70,16 +86,25 @@ def trial(command: list[str], has_model: bool) -> Said:
         yield "model", ""
 
 
-def faster_load(args: Args) -> str:
-    if args.get("load-format", "auto") not in ("auto", "hf", "safetensors") or "safetensors-load-strategy" in args:
-        return ""
-    return (
-        "Set `load-format: fastsafetensors` under `args`: one Spark's start fell from 9 minutes to 2. Avoid it if "
-        "the weights exceed 80% of free memory. `load-format: instanttensor` cut a two-Spark weight load from "
-        "about 290 s to 70 s, at the cost of about 4 GiB of KV cache."
-    )
+# These gather every tensor before they place one.
+_COLLECTING = "DeepseekV41|Bert|ColPali|ColQwen|NemotronEmbed"
+_INSTANTTENSOR_KEEPS = 5 * GIB
 
 
+def _against_instanttensor(seen: Situation) -> str:
+    quantization = str([seen.args.get("quantization"), seen.args.get("-q"), seen.config.get("quantization_config")])
+    if any(name.startswith("consolidated") for name in seen.files) or re.search("bitsandbytes|torchao", quantization):
+        return "this checkpoint needs vLLM's own choice of format"
+    if seen.spare_in_share < _INSTANTTENSOR_KEEPS:
+        return f"it can keep {gib(_INSTANTTENSOR_KEEPS)} from the KV cache, which has less than that"
+    return not_safetensors(seen) or collects_everything(seen, _COLLECTING)
+
+
+# Not fastsafetensors: it has frozen Sparks, and from that there is no falling back.
+_LOADERS = (
+    Loader("instanttensor", {"load-format": "instanttensor"}, _against_instanttensor),
+    Loader("eager", {"safetensors-load-strategy": "eager"}, lambda seen: cannot_read_whole(seen, _COLLECTING)),
+)
 _FLAGS = Flags(
     aliases={
         "tensor-parallel-size": ("-tp",),
@@ -136,7 +161,8 @@ ENGINE = Engine(
     uses_torch=True,
     weights="transformers",
     memory=Memory("gpu-memory-utilization", of_total=True, context_flag="max-model-len"),
-    faster_load=faster_load,
+    loaders=_LOADERS,
+    loader_settings="load-format|safetensors-|model-loader-extra-config|config$",
     trial=trial,
     programs=Programs(
         (

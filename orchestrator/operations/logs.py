@@ -54,10 +54,10 @@ def _newest_with_logs(name: str | None) -> Record:
 
 
 def recorded_logs(number: int, lines: int | None, emit: Emit) -> None:
-    """Its own ranks' logs, and the last lines of those that it stopped, such as one that had crashed."""
+    """Its own ranks' logs, and the last lines of those that it stopped, such as one that had crashed or a fast load."""
     record = Record(number)
     record.request()  # Refuses a number that was never recorded.
-    for pattern in ("*.log", "stopped/*.log"):
+    for pattern in ("*.log", "*/*.log"):
         _show_saved(record, pattern, lines, emit)
 
 

@@ -14,11 +14,13 @@ from orchestrator.nodes.cluster import Cluster
 from orchestrator.operations.submit import completed_secrets
 from orchestrator.planning.assess import assess
 from orchestrator.planning.context import Context
+from orchestrator.planning.loader import settled_by_recipe, undecided
 from orchestrator.planning.plan import Plan
 from orchestrator.planning.ranks import offline_facts
 from orchestrator.records.events import Emit
 from orchestrator.records.state import load_state
 from orchestrator.records.store import Record, Request, newest_first
+from orchestrator.rollout.loader import with_best_loader, with_running_loader
 from orchestrator.rollout.prepare import (
     is_running,
     known_pins,
@@ -42,7 +44,8 @@ def _next_number() -> int:
 
 
 def offline_plan(spec: Spec) -> Plan:
-    return assess(spec, offline_facts(spec), 0).plan.model_copy(update={"offline": True})
+    loader = settled_by_recipe(spec.recipe) or undecided(spec.recipe) if spec.recipe.load == "fast" else None
+    return assess(spec, offline_facts(spec), 0).plan.model_copy(update={"offline": True, "loader": loader})
 
 
 def online_plan(spec: Spec, secrets: dict[str, str], request: Request, emit: Emit) -> Plan:
@@ -50,8 +53,13 @@ def online_plan(spec: Spec, secrets: dict[str, str], request: Request, emit: Emi
         deployment = load_state().of(spec.name)
         staged = staging.preview(context, spec.pins if request.replays else known_pins(spec, deployment))
         context = with_pins(context, staged.pins)
+        if unchanged := not request.restart and is_running(context, deployment):
+            context = with_running_loader(context, deployment)
+        elif spec.recipe.load == "fast" and not request.replays:
+            assessment = assess(context.spec, context.facts, _next_number(), alongside=request.alongside)
+            context = with_best_loader(context, assessment, staged, tried=False)
         plan = assess(context.spec, context.facts, _next_number(), alongside=request.alongside).plan
-        if not request.restart and is_running(context, deployment):
+        if unchanged:
             return plan.model_copy(update={"unchanged": True, "stops": (), "findings": ()})
         findings = [*missing_secrets(context), *waived(spec, plan.findings)]
         return plan.model_copy(update={"copies": tuple(staged.copies), "findings": tuple(findings)})

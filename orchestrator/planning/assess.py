@@ -62,6 +62,7 @@ def assess(
         deployment=spec.name,
         endpoint=spec.endpoint,
         ranks=ranks,
+        loader=spec.loader,
         mods=tuple(mod.name for mod in spec.mods),
         before=spec.recipe.before,
         after=spec.recipe.after,

@@ -85,7 +85,7 @@ def _group(spec: Spec, role: Role, group: Group, node: str, facts: Mapping[str, 
 
 def _slot(spec: Spec, name: str, facts: Facts, role: Role, gpus: tuple[int, ...], group: Group | None = None) -> Slot:
     recipe, engine = spec.recipe, spec.recipe.server
-    args = recipe.args | (group.args if group else {})
+    args = recipe.args | (group.args if group else {}) | (spec.loader.args if spec.loader else {})
     defaults: Args = {engine.name_flag: recipe.model, **engine.defaults}
     if facts.unified_memory:
         defaults[engine.memory.flag] = UNIFIED_MEMORY_FRACTION

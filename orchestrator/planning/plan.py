@@ -2,6 +2,7 @@
 
 from typing import Literal
 
+from orchestrator.config.spec import Loading
 from orchestrator.findings import Finding
 from orchestrator.model import Value
 from orchestrator.nodes.facts import Runtime
@@ -59,6 +60,8 @@ class Plan(Value):
     """The running ranks already match, so `up` would only probe them."""
     ranks: tuple[Rank, ...]
     """The first one serves."""
+    loader: Loading | None = None
+    """None unless the recipe has `load: fast`."""
     mods: tuple[str, ...] = ()
     before: tuple[str, ...] = ()
     """Both run in every rank before its command."""

@@ -14,7 +14,7 @@ from orchestrator.nodes.shell import Completed, script_source
 from orchestrator.planning.context import Context
 from orchestrator.planning.plan import Rank, Role
 from orchestrator.planning.ranks import on_node
-from orchestrator.preflight import answers, cache
+from orchestrator.preflight import answers, cache, loaders
 from orchestrator.preflight.found import error, unknown
 from orchestrator.preflight.trial import run_trial
 from orchestrator.records.events import Event
@@ -43,6 +43,8 @@ def ask_engines(context: Context, ranks: Sequence[Rank], places: Mapping[str, Pl
         return _ask(context, rank, program, places.get(rank.node), at_once)
 
     asked = each(reversed(chosen), ask)
+    for (node, _), (said, _) in asked.items():
+        loaders.note_offered(context, node, said)
     findings = [finding for _, found in asked.values() for finding in found]
     return [*findings, *_same_ray({node: said["ray"] for (node, _), (said, _) in asked.items() if said.get("ray")})]
 

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from pydantic import model_validator
 
+from orchestrator.config.spec import Loading
 from orchestrator.findings import Finding
 from orchestrator.model import Value
 from orchestrator.results import Readiness
@@ -23,6 +24,25 @@ class Phase(Value):
     """Seconds after the rollout started."""
     seconds: float
     rank: str = ""
+
+
+class Wait(Value):
+    """A launch's seconds by part. They add up to the report's."""
+
+    image: float
+    download: float
+    """Fetching and copying the image, and the weights."""
+    weights: float
+    compile: float
+    """Loading the weights on the slowest rank; compiling and capturing graphs. Both as the logs tell."""
+    probes: float
+    failed_load: float
+    """A fast load that died."""
+    other: float
+    weights_bytes_per_second: int | None
+    """The whole checkpoint's size over `weights`."""
+    advice: str
+    """What would shorten the largest part."""
 
 
 class Stopped(Value):
@@ -98,6 +118,8 @@ class Report(Value):
     nodes: tuple[NodeReport, ...] = ()
     ranks: tuple[RankReport, ...] = ()
     phases: tuple[Phase, ...] = ()
+    loader: Loading | None = None
+    wait: Wait | None = None
     readiness: Readiness | None = None
     restores: tuple[Restore, ...] = ()
     next_step: str = ""

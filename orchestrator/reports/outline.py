@@ -49,6 +49,7 @@ def report_outline(report: Report, *, full: bool) -> list[Block]:
         *_section("Stopped", _stopped(report)),
         *_section("Memory available", _memory(report)),
         *_section("What ran", _what_ran(report) if full else []),
+        *_section("The wait", _wait(report)),
         *_section("Timeline", [Timeline(phases)] if phases else []),
         *(_probe_sections(report.readiness, full=full) if report.readiness else []),
         *_section("Restored", restores),
@@ -128,6 +129,19 @@ def _memory(report: Report) -> list[Block]:
         if any(size is not None for size in measured)
     ]
     return [Table(("Node", "Before", "After eviction", "Total"), rows)] if rows else []
+
+
+def _wait(report: Report) -> list[Block]:
+    if not (wait := report.wait):
+        return []
+    parts = wait.model_dump(exclude={"weights_bytes_per_second", "advice"})
+    rate = f" at {wait.weights_bytes_per_second / 1e6:,.0f} MB/s" if wait.weights_bytes_per_second else ""
+    split = ", ".join(
+        f"{name.replace('_', ' ')} {duration(seconds)}{rate if name == 'weights' else ''}"
+        for name, seconds in parts.items()
+        if seconds >= 1 or name in ("image", "weights", "compile", "probes")
+    )
+    return [Fields([("Spent on", split), ("Loader", str(report.loader or "")), ("To shorten", wait.advice)])]
 
 
 def _what_ran(report: Report) -> list[Block]:

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from orchestrator import staging
-from orchestrator.diagnosis import load_time_advice
 from orchestrator.errors import OrchestrateError, Refusal
 from orchestrator.findings import Finding, errors_in
 from orchestrator.nodes.cluster import Cluster
@@ -17,13 +16,14 @@ from orchestrator.records.lock import Lock
 from orchestrator.records.report import Report, Verdict
 from orchestrator.records.state import Deployment, load_state, update_state
 from orchestrator.records.store import Record
-from orchestrator.rollout import aftercare, intent
+from orchestrator.rollout import aftercare, fast_load, intent
 from orchestrator.rollout.control import Control, Interrupted
 from orchestrator.rollout.evict import evict
 from orchestrator.rollout.launch import launch
 from orchestrator.rollout.prepare import Prepared, look_around, prepare
 from orchestrator.rollout.reporting import build_report
 from orchestrator.rollout.teardown import tear_down
+from orchestrator.rollout.timing import timed
 from orchestrator.rollout.verify import Outcome, await_server, probe_server
 from orchestrator.rollout.watch import Watch
 from orchestrator.text import Redactor
@@ -56,8 +56,7 @@ class Rollout:
             else:
                 self._evict(prepared)
                 self._launch(prepared)
-            with self._watch(prepared) as watch:
-                outcome = await_server(watch) or probe_server(watch)
+            outcome = self._verify(prepared)
         except _Refused:
             outcome = Outcome("refused")
         except Interrupted:
@@ -105,6 +104,20 @@ class Rollout:
         self._launched = True
         launch(prepared.context, prepared.assessment.plan.ranks)
 
+    def _verify(self, prepared: Prepared) -> Outcome:
+        with self._watch(prepared) as watch:
+            with fast_load.releasing_page_cache(prepared.context):
+                failure = await_server(watch)
+            if not failure:
+                fast_load.remember_what_died(prepared.context, self.record.number)
+                return probe_server(watch)
+        may_retry = self.owns_ranks and not self._control.requested
+        if not (may_retry and fast_load.may_be_the_loader(prepared.context, watch, failure)):
+            return failure
+        self._prepared = fast_load.fall_back(prepared, failure, self.record, self.journal, self._control)
+        self._launch(self._prepared)
+        return self._verify(self._prepared)
+
     def _watch(self, prepared: Prepared) -> Watch:
         self._control.stop_if_requested()
         self.journal.phase("watch", self._before.load_seconds if self._launched else None)
@@ -120,12 +133,9 @@ class Rollout:
             self.journal.note(f"failed: {findings[0].message}")
         if self._prepared and outcome.verdict not in ("refused", "interrupted"):
             findings += self._keep_or_stop(self._prepared, outcome.verdict)
-        timeline = self.journal.timeline()
-        findings += load_time_advice(timeline, self.spec.recipe.engine, self.spec.recipe.args)
         findings = [finding.redacted(self._redact) for finding in findings]
         report = build_report(self.record, outcome, findings, self._prepared, self._after, self._evicting)
-        measured = {"phases": timeline, "seconds": self.journal.seconds, "restarted": self._launched}
-        return report.model_copy(update=measured)
+        return timed(report, self.journal, self._prepared, launched=self._launched)
 
     def _keep_or_stop(self, prepared: Prepared, verdict: Verdict) -> Sequence[Finding]:
         """Also records what is now meant to run."""
@@ -141,7 +151,7 @@ class Rollout:
             if verdict == "cancelled" or (verdict == "failed" and request.restore_on_failure):
                 self.journal.phase("clean up")
                 findings += tear_down(self._cluster, [node.name for node in self.spec.nodes], name)
-            loads = (phase.seconds for phase in self.journal.timeline() if phase.name == "watch")
+            loads = (phase.seconds for phase in reversed(self.journal.timeline()) if phase.name == "watch")
             load_seconds = next(loads) if self._launched and not of_no_use else None
             ending = intent.Ending(self.record.number, verdict, self._before.wanted, load_seconds, time.time())
             update_state(self._lock, intent.concluded, name, request, ending)

@@ -20,6 +20,7 @@ from orchestrator.planning.ranks import fingerprint
 from orchestrator.records.events import Emit
 from orchestrator.records.state import Deployment, State
 from orchestrator.records.store import Record, Request
+from orchestrator.rollout.loader import with_best_loader, with_running_loader
 
 _FACTS_GO_STALE_SECONDS = 5
 # Going on regardless would stop the old model for a launch that cannot start.
@@ -32,6 +33,7 @@ class Prepared:
     assessment: Assessment
     findings: Sequence[Finding]
     unchanged: bool = False
+    staged: staging.Staged | None = None
 
 
 def look_around(spec: Spec, cluster: Cluster, secrets: Mapping[str, str], state: State, emit: Emit) -> Context:
@@ -94,12 +96,13 @@ def prepare(context: Context, request: Request, state: State, number: int, *, fe
         return fetch and not request.restart and pins is not None and is_running(with_pins(context, pins), deployment)
 
     if replaying and running_as(known):
+        context = with_running_loader(context, deployment)
         return Prepared(context, assessed(), (), unchanged=True)
     staged: staging.Staged | None = None
     if running_as(known):
         staged = staging.stage(context, known)
         if running_as(staged.pins):
-            context = with_pins(context, staged.pins)
+            context = with_running_loader(with_pins(context, staged.pins), deployment)
             return Prepared(context, assessed(), staged.findings, unchanged=True)
 
     assessment = assessed()
@@ -121,13 +124,14 @@ def prepare(context: Context, request: Request, state: State, number: int, *, fe
     if not replaying:
         staying = {node: sum(found.staying_memory.values()) for node, found in assessment.clearances.items()}
         findings += preflight.check_launch(context, assessment.plan, staged.holdings, staying=staying)
+        context = with_best_loader(context, assessment, staged)
+        assessment = assessed()
     if fetch and time.monotonic() - began > _FACTS_GO_STALE_SECONDS:
         context = look_around(context.spec, context.cluster, context.secrets, state, context.emit)
         assessment = assessed()
     findings = waived(context.spec, [*assessment.plan.findings, *findings, *staged.findings])
-    return Prepared(
-        context, assessment, list(dict.fromkeys([*unwaivable, *findings, *_unapproved(assessment, request)]))
-    )
+    findings = list(dict.fromkeys([*unwaivable, *findings, *_unapproved(assessment, request)]))
+    return Prepared(context, assessment, findings, staged=staged)
 
 
 def missing_secrets(context: Context) -> list[Finding]:

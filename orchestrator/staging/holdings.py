@@ -48,6 +48,8 @@ class Place:
     shards: list[str] = field(default_factory=list)
     samples: Mapping[str, str] = field(default_factory=dict)
     """A digest of a few parts of each shard."""
+    dtypes: list[str] = field(default_factory=list)
+    """Those in the safetensors shards; none if a header could not be read."""
     missing: list[str] = field(default_factory=lambda: ["the weights"])
     damaged: Mapping[str, str] = field(default_factory=dict)
     config: Mapping[str, Any] = field(default_factory=dict)

@@ -43,6 +43,10 @@ class ModelStaging:
     def _source(self) -> str | None:
         return next((node for node in self._held if self.place(node).whole), None)
 
+    @property
+    def whole_copy(self) -> Place | None:
+        return self.place(self._source) if self._source else None
+
     def problems(self) -> list[Finding]:
         return errors_in(self._findings())
 

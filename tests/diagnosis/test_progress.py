@@ -2,7 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from orchestrator.diagnosis import Milestone, load_time_advice, milestone
+from orchestrator.diagnosis import Milestone, milestone
+from orchestrator.diagnosis.load_time import how_to_shorten, load_time_advice, split_wait
 from orchestrator.records.report import Phase
 
 SHARDS = "Loading safetensors checkpoint shards:  31% Completed | 12/39 [02:00<04:30, 10s/it]"
@@ -45,25 +46,40 @@ def test_any_prefix_leaves_a_milestone_readable(prefix):
     assert milestone(f"{prefix}. {SHARDS}") == Milestone("loading weights", "12/39 shards")
 
 
-def advice(spans, engine="vllm", **args):
-    phases = [Phase(name=name, start=0, seconds=seconds, rank=rank) for name, seconds, rank in spans]
-    return load_time_advice(phases, engine, {key.replace("_", "-"): value for key, value in args.items()})
+def split(*spans, total=1000):
+    phases = [Phase(name=name, start=start, seconds=seconds, rank=rank) for name, start, seconds, rank in spans]
+    return split_wait(phases, total, image=30, download=0)
 
 
-def test_advice_names_the_slowest_rank_and_its_source():
-    weights, compiling = advice([("loading weights", 440, "a"), ("loading weights", 100, "b"), ("compiling", 90, "a")])
-    assert (weights.severity, weights.message) == ("info", "Loading the weights took 7 min 20 s.")
-    assert "fastsafetensors" in weights.fix and compiling.code == "slow_compile"
-    assert all("have not measured" in finding.fix for finding in (weights, compiling))
-
-
-def test_no_advice_where_it_was_fast_or_taken_or_none_is_known():
-    slow = [("loading weights", 440, "a")]
-    assert advice([("loading weights", 100, "a"), ("loading weights", 100, "b")]) == []
-    assert (
-        advice(slow, load_format="instanttensor")
-        == advice(slow, "sglang")
-        == advice(slow, "llamacpp", no_mmap=True)
-        == []
+def test_the_wait_is_split_by_the_slowest_rank_and_adds_up():
+    parts = split(
+        ("launch", 40, 1, ""),
+        ("loading weights", 50, 440, "a"),
+        ("loading weights", 50, 100, "b"),
+        ("compiling", 150, 400, "b"),
+        ("compiling", 490, 60, "a"),
+        ("capturing graphs", 550, 30, "a"),
+        ("probe", 900, 100, ""),
     )
-    assert "no-mmap" in advice(slow, "llamacpp")[0].fix
+    assert parts == {
+        "image": 30,
+        "download": 0,
+        "weights": 440,
+        "compile": 90,
+        "probes": 100,
+        "failed_load": 0,
+        "other": 340,
+    }
+    weights, compiling = load_time_advice(parts, "Load faster.")
+    assert (weights.severity, weights.message) == ("info", "Loading the weights took 7 min 20 s.")
+    assert weights.fix == how_to_shorten(parts, "Load faster.") == "Load faster." and compiling.code == "slow_compile"
+    assert [found.code for found in load_time_advice(parts, "")] == ["slow_compile"]
+    assert "More nodes" in how_to_shorten(parts, "")
+    assert "pull" in how_to_shorten(parts | {"image": 441}, "Load faster.")
+
+
+def test_a_load_that_died_is_not_counted_as_the_weights():
+    tries = [("launch", 40, 1, ""), ("loading weights", 50, 20, "a"), ("launch", 80, 1, "")]
+    parts = split(*tries, ("loading weights", 90, 100, "a"), total=200)
+    assert (parts["weights"], parts["failed_load"], parts["other"]) == (100, 40, 30)
+    assert load_time_advice(parts, "Load faster.") == []

@@ -50,11 +50,13 @@ def test_an_imported_recipe_with_a_mod_is_ready_on_native_vllm(lab):
     theirs = {"recipe_version": "2", "model": recipes.MODEL, "runtime": "vllm", "container": "lab/vllm"}
     theirs |= {"mods": ["mods/template"], "defaults": {"port": 8000, "tensor_parallel": 2}, "command": command}
     write(lab, "theirs/toy.yaml", json.dumps(theirs))
-    report = up(lab, "theirs/toy.yaml")
+    report = up(lab, "theirs/toy.yaml", "--set", "load=fast")
+    assert report["loader"]["name"] == "eager" and report["wait"]["probes"] > 0
+    assert "checkpoint shards (eager)" in lab.orchestrate("logs", "--rollout", "1").stdout
     assert "--node-rank 1" in report["ranks"][1]["command"]
     assert answers(lab)
     before = lab.each(containers)
-    assert up(lab, "theirs/toy.yaml")["restarted"] is False
+    assert up(lab, "theirs/toy.yaml", "--set", "load=fast")["restarted"] is False
     assert lab.each(containers) == before
     assert_down_leaves_nothing(lab)
 

@@ -13,7 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Iterable
 
-FORMAT = 2
+FORMAT = 3
 PARTIAL = ".orchestrate-partial"
 WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
 CONFIGS = ("config.json", "params.json")
@@ -143,6 +143,18 @@ def damage(path: Path) -> str:
         return "has a damaged header" if path.stat().st_size else "is empty"
 
 
+def dtypes(shards: Iterable[Path]) -> list[str]:
+    found = set()
+    try:
+        for shard in shards:
+            with shard.open("rb") as file:
+                header = file.read(min(int.from_bytes(file.read(8), "little"), 100_000_000))
+            found.update(re.findall(rb'"dtype"\s*:\s*"([A-Z]\w*)"', header))
+    except OSError:
+        return []
+    return sorted(name.decode() for name in found)
+
+
 def sample(path: Path) -> str:
     """Tells two checkpoints of one shape apart without reading them whole."""
     with suppress(OSError), path.open("rb") as file:
@@ -228,6 +240,7 @@ def judge(folder: Path, names: list[str], want: dict[str, Any]) -> dict[str, Any
     return {
         "shards": shards,
         "samples": {name: sample(folder / name) for name in shards if name in names},
+        "dtypes": dtypes(folder / name for name in shards if name.endswith(".safetensors")),
         "missing": missing,
         "damaged": {name: why for name, why in damaged.items() if why},
         "config": config or {},

@@ -1,0 +1,111 @@
+"""Sees a fast load through: frees the page cache behind it, and if it dies, clears the way for one plain try."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+
+from orchestrator.config.spec import Loading
+from orchestrator.errors import OrchestrateError
+from orchestrator.findings import errors_in
+from orchestrator.planning.context import Context
+from orchestrator.records.files import save
+from orchestrator.records.journal import Journal
+from orchestrator.records.loaders import DeadLoader, dead_loader_file
+from orchestrator.records.state import load_state
+from orchestrator.records.store import Record
+from orchestrator.rollout.control import Control
+from orchestrator.rollout.evict import evict
+from orchestrator.rollout.loader import with_loader
+from orchestrator.rollout.prepare import Prepared, look_around, prepare
+from orchestrator.rollout.teardown import tear_down
+from orchestrator.rollout.verify import Outcome
+from orchestrator.rollout.watch import Watch
+
+_RELEASE_SECONDS = 2
+_NOT_THE_LOADER = {"link_down", "mod_failed", "script_failed"}
+
+
+def _fast(context: Context) -> Loading | None:
+    return context.spec.loader if context.spec.loader and context.spec.loader.args else None
+
+
+@contextmanager
+def releasing_page_cache(context: Context) -> Iterator[None]:
+    """The cache shares the GPU's memory, and the driver can fail while the kernel still calls it available."""
+    over = threading.Event()
+
+    def release(node: str, path: str) -> None:
+        last = False
+        while not last:
+            last = over.wait(_RELEASE_SECONDS)
+            with suppress(OrchestrateError):
+                context.cluster[node].call("page_cache", deadline=30, folder=path)
+
+    pinned = context.spec.pins.weights if _fast(context) else {}
+    threads = [
+        threading.Thread(target=release, args=(node, weights.path), daemon=True)
+        for node, weights in pinned.items()
+        if node in context.facts and context.facts[node].unified_memory
+    ]
+    for thread in threads:
+        thread.start()
+    try:
+        yield
+    finally:
+        over.set()
+
+
+def may_be_the_loader(context: Context, watch: Watch, failure: Outcome) -> bool:
+    """A second load is dear, so it is not spent on a fault that any loader would meet."""
+    if not _fast(context) or watch.out_of_reach or _NOT_THE_LOADER & {found.code for found in failure.findings}:
+        return False
+    return bool(watch.exits) or any(text.startswith("loading weights") for text in watch.reached.values())
+
+
+def fall_back(prepared: Prepared, failure: Outcome, record: Record, journal: Journal, control: Control) -> Prepared:
+    """Stops the dead ranks, keeps their logs, and waits for their memory. Gives what to launch in their place."""
+    context, cause = prepared.context, failure.findings[0]
+    spec, dead = context.spec, context.spec.loader.name if context.spec.loader else ""
+    journal.note(f"the load with {dead} failed, so trying once with the plain loader: {cause.message}")
+    journal.phase("fall back")
+    tear_down(context.cluster, [node.name for node in spec.nodes], spec.name)
+    kept = record.logs / "fast"
+    with suppress(OSError):
+        kept.mkdir()
+        for log in record.logs.glob("*.log"):
+            log.rename(kept / log.name)
+    control.halt.clear()
+    control.stop_if_requested()
+    plain = Loading(name="plain", why=f"{dead} died in rollout {record.number}", instead_of=dead, rollout=record.number)
+    state = load_state()
+    context = look_around(with_loader(context, plain).spec, context.cluster, context.secrets, state, journal.emit)
+    # Whatever has appeared since was not agreed to.
+    request = record.request().model_copy(update={"replays": record.number, "restart": True, "approved": ()})
+    again = prepare(context, request, state, record.number)
+    message = f"The load with {dead} failed, so the plain loader was tried. {cause.message}"
+    fix = f"The first try's logs are in {kept} on the head."
+    found = cause.model_copy(update={"code": "fast_load_failed", "severity": "warning", "message": message, "fix": fix})
+    for error in errors_in(again.findings):
+        message = f"The load with {dead} failed: {cause.message} A plain one could not follow: {error.message}"
+        raise OrchestrateError(message, error.fix, code=error.code, node=error.node)
+    # The report goes on naming what the rollout stopped at first.
+    plan = again.assessment.plan.model_copy(update={"stops": prepared.assessment.plan.stops})
+    record.save("spec", again.context.spec)
+    record.save("plan", plan)
+    evict(again.context, again.assessment, record, control.halt)
+    return replace(
+        prepared,
+        context=replace(again.context, facts=prepared.context.facts),
+        assessment=replace(again.assessment, plan=plan),
+        findings=[found, *prepared.findings],
+    )
+
+
+def remember_what_died(context: Context, number: int) -> None:
+    """For when the server answers: only a plain load that works shows that the loader was at fault."""
+    spec, loading = context.spec, context.spec.loader
+    if loading and loading.rollout == number:
+        dead = DeadLoader(loader=loading.instead_of, rollout=number, image=spec.recipe.image, model=spec.recipe.model)
+        with suppress(OrchestrateError, OSError):
+            save(dead_loader_file(spec), dead)

@@ -1,0 +1,152 @@
+"""A fast load through the real runner and records, over a made-up node; and the page cache on this machine."""
+
+import ctypes
+import mmap
+import os
+import tempfile
+from contextlib import nullcontext
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from orchestrator import preflight, staging
+from orchestrator.config.spec import Loading, Pins, Weights
+from orchestrator.findings import Finding
+from orchestrator.nodes.local import LocalShell
+from orchestrator.planning.context import Context
+from orchestrator.preflight.loaders import note_offered
+from orchestrator.records.loaders import dead_loader_file
+from orchestrator.records.lock import Lock
+from orchestrator.records.store import Record, create_record
+from orchestrator.rollout import fast_load, phases
+from orchestrator.rollout.control import Control
+from orchestrator.rollout.verify import Outcome
+from orchestrator.rollout.worker import carry_out
+from orchestrator.staging.holdings import Place
+from orchestrator.waiting import poll
+from tests.hosts import Host
+from tests.world import OLD, asked, worlds  # noqa: F401
+
+FAST = OLD.model_copy(update={"recipe": OLD.recipe.model_copy(update={"model": "/new", "load": "fast"})})
+SHARD = Place("/new", files={"m.safetensors": 1000}, shards=["m.safetensors"], dtypes=["F32"], missing=[])
+
+
+class Loads:
+    """`dying` maps a loader to the code that its load ends with."""
+
+    def __init__(self, world, monkeypatch):
+        self.world, self.dying, self.seen, self.trials, self.image, self.exits = world, {}, [], 0, "one", {"a": 1}
+        monkeypatch.setattr(staging, "stage", self.stage)
+        monkeypatch.setattr(preflight, "check_launch", self.trial)
+        monkeypatch.setattr(phases, "Watch", self.watch)
+        monkeypatch.setattr(phases, "await_server", self.await_server)
+
+    def stage(self, context, known, exact=False):
+        return staging.Staged(known if exact else Pins(images={"a": self.image}), weights=SHARD)
+
+    def trial(self, context, *_, **__):
+        self.trials += 1
+        note_offered(context, "a", {"loaders": "eager F32"})
+        return []
+
+    def watch(self, context, ranks, journal, logs, *_, **__):
+        self.seen.append("eager" if "eager" in ranks[0].command else "plain")
+        (logs / "a.log").write_text(self.seen[-1])
+        seen = {"exits": self.exits, "out_of_reach": {}, "reached": {"a": "joining"}}
+        return nullcontext(SimpleNamespace(context=context, spec=context.spec, **seen))
+
+    def await_server(self, watch):
+        code = watch.spec.recipe.model == "/new" and self.dying.get(self.seen[-1])
+        return Outcome("failed", [Finding(code=code, severity="error", message="It died.")]) if code else None
+
+    def up(self, spec=FAST, trigger="up", **request):
+        self.seen = []
+        with Lock.try_take() as lock:
+            return carry_out(create_record(asked(trigger, **request), spec, {}), lock, Control())
+
+    def reboot(self):
+        self.seen, self.trials = [], 0
+        self.world.end_ranks(reboot=True)
+        assert self.world.settle() == ["/new"] and self.trials == 0
+        return self.seen
+
+
+@pytest.fixture
+def loads(worlds, monkeypatch):  # noqa: F811
+    return Loads(worlds(), monkeypatch)
+
+
+def test_the_loader_that_passed_outlives_a_second_up_and_a_reboot(loads):
+    assert loads.up().loader.name == "eager"
+    again = loads.up()
+    assert (again.restarted, again.loader.name) == (False, "eager")
+    assert loads.reboot() == ["eager"]
+
+
+def test_a_load_that_dies_falls_back_in_the_same_rollout_and_is_remembered(loads):
+    loads.dying = {"eager": "rank_exited"}
+    report = loads.up()
+    assert (report.verdict, report.number, loads.seen) == ("ready", 2, ["eager", "plain"])
+    assert report.findings[0].code == "fast_load_failed" and [one.name for one in report.stopped]
+    assert [(Record(2).logs / name).read_text() for name in ("fast/a.log", "a.log")] == ["eager", "plain"]
+    assert loads.up().restarted is False
+    assert loads.reboot() == ["plain"]
+    assert "eager died with this image and model in rollout 2" in loads.up(restart=True).loader.why
+    assert loads.seen == ["plain"]
+    loads.image, loads.dying = "two", {}
+    assert loads.up(restart=True).loader.name == "eager"
+
+
+def test_a_rollback_uses_the_loader_that_passed_then(loads):
+    good = loads.up().number
+    loads.dying = {"eager": "rank_exited"}
+    loads.up(restart=True)
+    loads.dying, loads.trials = {}, 0
+    assert loads.up(Record(good).spec(), "rollback", replays=good, restart=True).verdict == "ready"
+    assert (loads.seen, loads.trials) == (["eager"], 0)
+
+
+def test_the_loader_is_not_blamed_when_the_plain_load_dies_too(loads):
+    loads.dying = {"eager": "rank_exited", "plain": "out_of_memory"}
+    report = loads.up()
+    assert [found.code for found in report.findings[:2]] == ["out_of_memory", "fast_load_failed"]
+    assert [one.verdict for one in report.restores] == ["ready"] and loads.world.launched.count("/new") == 2
+    assert not dead_loader_file(Record(report.number).spec()).exists()
+
+
+@pytest.mark.parametrize(("code", "exits"), [("link_down", {"a": 1}), ("mod_failed", {"a": 1}), ("load_timed_out", {})])
+def test_no_second_load_is_spent_on_a_fault_that_is_not_the_loaders(loads, code, exits):
+    loads.dying, loads.exits = {"eager": code}, exits
+    assert loads.up().verdict == "failed" and loads.world.launched.count("/new") == 1
+
+
+def test_a_newer_memory_of_a_dead_loader_is_respected_and_left_alone(loads):
+    file = dead_loader_file(Record(loads.up().number).spec())
+    file.parent.mkdir()
+    file.write_text('{"format": 2}')
+    loading = loads.up(restart=True).loader
+    assert loading.name == "plain" and "has format 2" in loading.why and file.read_text() == '{"format": 2}'
+
+
+def test_the_page_cache_is_released_behind_the_loader():
+    def cached():
+        pages = ctypes.create_string_buffer(256)
+        with shard.open("r+b") as file, mmap.mmap(file.fileno(), 0) as mapped:
+            assert not ctypes.CDLL(None).mincore(ctypes.byref(ctypes.c_char.from_buffer(mapped)), len(mapped), pages)
+        return any(pages.raw)
+
+    # Not in /tmp, which may be memory itself.
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
+        shard = Path(folder, "m.safetensors")
+        with shard.open("wb") as file:
+            file.write(bytes(1 << 20))
+            os.fsync(file)
+        pins = Pins(weights={"a": Weights(path=folder, mounts=())})
+        spec = FAST.model_copy(update={"pins": pins, "loader": Loading(name="eager", args={"x": "y"})})
+        with fast_load.releasing_page_cache(
+            Context(spec, {"a": LocalShell("a")}, {"a": Host().facts()}, {}, shard, print)
+        ):
+            assert cached() and poll(lambda: not cached(), deadline=30)
+            shard.read_bytes()
+        assert poll(lambda: not cached(), deadline=30)
