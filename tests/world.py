@@ -2,6 +2,7 @@
 
 import itertools
 import os
+from base64 import b64decode
 from contextlib import nullcontext
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -9,6 +10,7 @@ from datetime import UTC, datetime
 import pytest
 
 from orchestrator import preflight, readiness, staging
+from orchestrator.config.inventory import Inventory
 from orchestrator.config.spec import Pins
 from orchestrator.findings import Finding
 from orchestrator.nodes import gather
@@ -17,21 +19,25 @@ from orchestrator.nodes.facts import LABEL, Instance
 from orchestrator.nodes.local import LocalShell
 from orchestrator.operations import submit
 from orchestrator.records import state
-from orchestrator.records.lock import Lock
+from orchestrator.records.lock import Holder
 from orchestrator.records.state import load_state
 from orchestrator.records.store import Record, Request, create_record
 from orchestrator.recovery import repair, triage
 from orchestrator.rollout import evict, phases
 from orchestrator.rollout.control import Control
 from orchestrator.rollout.verify import Outcome
-from orchestrator.rollout.worker import carry_out
+from orchestrator.rollout.worker import finish
 from tests.hosts import Host, spec_for
 
 OLD = spec_for("chat", model="/old", addresses=[None], inventory={"evict": {"page_cache": False}})
 
 
+def inventory_with(**settings):
+    return Inventory.model_validate(OLD.inventory.model_dump() | settings)
+
+
 def asked(trigger, **options):
-    return Request(trigger=trigger, user="ops", started=datetime.now(UTC), **options)
+    return Request(**{"trigger": trigger, "user": "ops", "sender": "ops:1", "started": datetime.now(UTC)} | options)
 
 
 class Killed(BaseException):
@@ -44,6 +50,7 @@ class World(LocalShell):
     def __init__(self):
         super().__init__("a")
         self.ranks, self.launched, self.boot, self.steps_left = {}, [], "first", None
+        self.keys = {}
         self.broken, self.looks, self.booting = {"/bad"}, [], False
 
     def step(self):
@@ -53,11 +60,12 @@ class World(LocalShell):
         self.steps_left = self.steps_left and self.steps_left - 1
 
     def facts(self, *_):
+        ranks = tuple(replace(rank, node=self.node) for rank in self.ranks.values())
         return Host().facts(
-            instances=tuple(self.ranks.values()), boot_id=self.boot, booting=self.booting and self.looks[-1] == "full"
+            node=self.node, instances=ranks, boot_id=self.boot, booting=self.booting and self.looks[-1] == "full"
         )
 
-    def call(self, script, *, jobs=(), argv=(), brief=False, **_):
+    def call(self, script, *, jobs=(), argv=(), brief=False, files=None, **_):
         if script == "facts":
             self.looks.append("brief" if brief else "full")
         for job in jobs:
@@ -69,7 +77,8 @@ class World(LocalShell):
             name, number, ports = argv[argv.index("--name") + 1], int(labels["rollout"]), (int(labels["ports"]),)
             identity = (labels["deployment"], "a", number, labels["fingerprint"])
             assert name not in self.ranks
-            self.ranks[name] = Instance("a", "docker", name, *identity, (0,), ports, True)
+            self.ranks[name] = Instance("a", "docker", name, *identity, (0,), ports, True, head=labels["head"])
+            self.keys[number] = b64decode(files.get("secrets/KEY", (0, ""))[1]).decode()
             self.launched.append(Record(number).spec().recipe.model)
         return {"status": 0} if script == "start" else []
 
@@ -77,19 +86,23 @@ class World(LocalShell):
         self.step()
         if context.spec.recipe.model in self.broken:
             return Outcome("failed", [Finding(code="garbage_output", severity="error", message="Garbage.")])
-        return Outcome("ready")
+        return Outcome("not_ready" if context.spec.recipe.model.startswith("/slow") else "ready")
 
-    def up(self, name="chat", model="/old", port=8000, **request):
-        spec = OLD.model_copy(
-            update={"name": name, "recipe": OLD.recipe.model_copy(update={"model": model, "port": port})}
-        )
-        with Lock.try_take() as lock:
-            record = create_record(asked("up", **request), spec, {})
-            return carry_out(record, lock, Control())
+    def up(self, name="chat", model="/old", port=8000, *, inventory=None, key=None, **request):
+        changed = {"recipe": OLD.recipe.model_copy(update={"model": model, "port": port})}
+        spec = OLD.model_copy(update={"name": name, "inventory": inventory_with(**inventory or {}), **changed})
+        return Record(submit.start_up(spec, {"KEY": key} if key else {}, asked("up", **request))).report()
 
     def start(self, lock, request, spec, secrets, doing):
         """In place of a detached runner."""
-        return carry_out(create_record(request, spec, secrets), lock, Control()).number
+        record = create_record(request, spec, secrets)
+        lock.sign(Holder(user=request.user, doing=doing, number=record.number))
+        return finish(record, lock, Control()).number
+
+    def access(self, name="chat"):
+        """Where its rank listens, and with what key."""
+        record = Record(self.ranks[f"orchestrate-{name}-a"].rollout)
+        return record.spec().inventory.listen, self.keys[record.number]
 
     def end_ranks(self, *, reboot=False):
         self.ranks = {name: replace(rank, running=False, exit_code=255) for name, rank in self.ranks.items()}
@@ -110,7 +123,7 @@ def worlds(tmp_path, monkeypatch):
     numbers, save, decide = itertools.count(), state.save, triage.decide
     pulse = readiness.Pulse(reachable=True, generated=True, refused=False, activity="1")
 
-    def new():
+    def new(**first):
         world = World()
         monkeypatch.setenv("ORCHESTRATE_STATE", str(tmp_path / str(next(numbers))))
         for module, name, stand_in in (
@@ -133,7 +146,7 @@ def worlds(tmp_path, monkeypatch):
             (os, "fsync", lambda _: None),
         ):
             monkeypatch.setattr(module, name, stand_in)
-        assert world.up().verdict == "ready"
+        assert world.up(**first).restarted
         return world
 
     return new

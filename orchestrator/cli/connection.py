@@ -1,10 +1,12 @@
 """Getting to the head, and through it to the workers."""
 
 import getpass
+import hashlib
 import socket
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
+from pathlib import Path
 from typing import TypeVar
 
 from orchestrator.cli.output import note
@@ -42,5 +44,11 @@ def whoami() -> str:
         return socket.gethostname()
 
 
+def sender() -> str:
+    return f"{whoami()}:{hashlib.sha256(bytes(Path.home())).hexdigest()[:8]}"
+
+
 def new_request(trigger: Trigger, **options: object) -> Request:
-    return Request.model_validate({"trigger": trigger, "user": whoami(), "started": datetime.now(UTC), **options})
+    return Request.model_validate(
+        {"trigger": trigger, "user": whoami(), "sender": sender(), "started": datetime.now(UTC), **options}
+    )

@@ -8,10 +8,22 @@ import typer
 from orchestrator.authoring.load import load_spec
 from orchestrator.cli.connection import ACCESS_CODES, at_head, new_request, with_workers
 from orchestrator.cli.following import finish, follow, own_secrets
-from orchestrator.cli.options import Alongside, Deployment, Detach, InventoryOption, Json, RecipeArgument, Settings, Yes
+from orchestrator.cli.options import (
+    Alongside,
+    Deployment,
+    Detach,
+    InventoryOption,
+    Json,
+    RecipeArgument,
+    Settings,
+    TakeOver,
+    Yes,
+)
 from orchestrator.cli.output import Result, can_ask, note, refuse_unless_agreed, show, warn
+from orchestrator.config.secrets import make_key, save_secret
 from orchestrator.config.spec import Spec
 from orchestrator.operations import submit
+from orchestrator.operations.settle import is_new_key
 from orchestrator.records.lock import current_holder
 from orchestrator.records.store import Request
 from orchestrator.remote.head import Head
@@ -28,6 +40,13 @@ def up(
     restart: Annotated[bool, typer.Option("--restart", help="Relaunch even if the running ranks match.")] = False,
     no_rollback: Annotated[bool, typer.Option("--no-rollback", help="Leave a failed rollout up.")] = False,
     alongside: Alongside = False,
+    take_over: TakeOver = False,
+    rotate_key: Annotated[
+        bool, typer.Option("--rotate-key", help="Replace the API key, which cuts off all who have it.")
+    ] = False,
+    apply_inventory: Annotated[
+        bool, typer.Option("--apply-inventory", help="Undo teammates' changes to the inventory's settings.")
+    ] = False,
     detach: Detach = False,
     yes: Yes = False,
     as_json: Json = False,
@@ -36,8 +55,18 @@ def up(
     with at_head(inventory) as head:
         spec, warnings = load_spec(recipe, head.inventory, settings or ())
         warn(warnings)
-        request = new_request("up", restart=restart, restore_on_failure=not no_rollback, alongside=alongside)
+        request = new_request(
+            "up",
+            restart=restart,
+            restore_on_failure=not no_rollback,
+            alongside=alongside,
+            take_over=take_over,
+            rotate_key=rotate_key,
+            apply_inventory=apply_inventory,
+        )
         secrets = own_secrets(spec)
+        if rotate_key and (name := head.inventory.api_key):
+            secrets[name] = _new_key(head, name, secrets.get(name), yes)
         request = request if yes else _approved(head, spec, secrets, request)
         _roll_out(head, lambda: head.call(submit.start_up, spec, secrets, request), detach, as_json)
 
@@ -68,6 +97,19 @@ def check(deployment: Deployment = None, inventory: InventoryOption = None, as_j
     """Example: orchestrate check"""
     with at_head(inventory) as head:
         _roll_out(head, lambda: head.call(submit.start_check, deployment, new_request("check")), False, as_json)
+
+
+def _new_key(head: Head, name: str, own: str | None, yes: bool) -> str:
+    """The user's own, if the head has never had it."""
+    if not yes and can_ask():
+        refuse_unless_agreed(
+            "Every client and teammate with the present key is cut off, and all models restart. Go on?"
+        )
+    if own and head.call(is_new_key, own):
+        return own
+    key = make_key()
+    note(f"Made a new API key, in {save_secret(name, key)}.")
+    return key
 
 
 def _approved(head: Head, spec: Spec, secrets: dict[str, str], request: Request) -> Request:

@@ -16,6 +16,7 @@ from orchestrator.disk import state_dir
 from orchestrator.errors import Exit, OrchestrateError
 from orchestrator.nodes.shell import NoAnswer
 from orchestrator.operations import submit
+from orchestrator.operations.settle import secret_names
 from orchestrator.records.events import Emit
 from orchestrator.records.files import save
 from orchestrator.records.report import Report
@@ -33,7 +34,7 @@ _EXITS = {
 
 
 def own_secrets(spec: Spec) -> dict[str, str]:
-    return read_secrets(submit.secret_names(spec))
+    return read_secrets(secret_names(spec))
 
 
 def follow(head: Head, number: int) -> Report:

@@ -1,6 +1,5 @@
 """`init`: looks at the hosts, asks what it cannot see, and writes an inventory."""
 
-import secrets
 import shlex
 import sys
 from collections.abc import Sequence
@@ -11,20 +10,21 @@ from typing import Annotated, Literal
 import typer
 from pydantic import JsonValue
 
+from orchestrator.cli.connection import new_request
 from orchestrator.cli.options import Json
 from orchestrator.cli.output import Result, ask, ask_sudo_password, described, note, show
 from orchestrator.config.inventory import Inventory, Node
 from orchestrator.config.load import own_inventories
 from orchestrator.config.lookup import SUFFIXES, config_dir, home_expanded
 from orchestrator.config.rules import inventory_problems
-from orchestrator.config.secrets import read_secrets, save_secret
+from orchestrator.config.secrets import make_key, read_secrets, save_secret
 from orchestrator.errors import Exit, OrchestrateError, Refusal
 from orchestrator.findings import Finding, errors_in
 from orchestrator.model import Value
 from orchestrator.nodes import sudo
 from orchestrator.nodes.shell import Shell
 from orchestrator.remote.root import run_as_root
-from orchestrator.setup import draft
+from orchestrator.setup import draft, earlier
 from orchestrator.setup.hosts import Host, models_folder, visiting
 from orchestrator.setup.services import Service, matching, root_commands, services_on
 from orchestrator.setup.wiring import Topology, wiring_of
@@ -65,7 +65,9 @@ def init(
     keep: Annotated[list[str] | None, typer.Option(metavar="NAME", help="A service found, never to stop.")] = None,
     evict: Annotated[list[str] | None, typer.Option(metavar="NAME", help="A service found, to stop unasked.")] = None,
     sudo_rule: Annotated[bool | None, typer.Option(help="Install the narrow sudoers rule on every node.")] = None,
-    force: Annotated[bool, typer.Option("--force", help="Replace an inventory that exists.")] = False,
+    force: Annotated[
+        bool, typer.Option("--force", help="Renew an inventory that exists, keeping its settings.")
+    ] = False,
     as_json: Json = False,
 ) -> None:
     """In a terminal, it asks what no flag answers.
@@ -76,21 +78,43 @@ def init(
     _check_flags(listen, models)
     asking = sys.stdin.isatty() and not as_json
     with visiting(hosts) as visits:
-        found = [host for host, _ in visits]
+        own = earlier.own_file(path)
+        teams = earlier.in_force(*visits[0], own, new_request("up"), note)
+        before = teams or own
+        found = earlier.as_known([host for host, _ in visits], before)
+        visits = [(host, shell) for host, (_, shell) in zip(found, visits, strict=True)]
+        if teams and not own:
+            note(f"{found[0].name} already has an inventory in force. This file takes its settings, and needs no key.")
+            if (
+                listen not in (None, teams.listen)
+                or api_key not in (None, bool(teams.api_key))
+                or models
+                or keep
+                or evict
+            ):
+                note("Flags do not change a team's settings. To change one, edit the file and run `up`.")
+            listen, api_key, models, keep, evict = None, None, None, None, None
+        if before:
+            listen, models = listen or before.listen, models or before.models
+            api_key = (
+                bool(before.api_key) if api_key is None and (before.api_key or listen == before.listen) else api_key
+            )
         wiring, services = wiring_of(found), services_on(host.facts for host in found)
         note(f"{draft.TOPOLOGIES[wiring.topology]}: {', '.join(host.name for host in found)}.")
-        kept, evicted = _sort_services(services, keep or [], evict or [], asking)
+        kept, evicted = _sort_services(services, keep or [], evict or [], asking and not teams)
         if listen is None:
             listen = "0.0.0.0" if asking and ask("Should other machines reach the server?") else _LOOPBACK
         if api_key is None:
             api_key = not ip_address(listen).is_loopback
             api_key = ask("Require an API key?", api_key) if asking else api_key
-        key_name = _KEY_NAME if api_key else None
-        choices = draft.Choices(listen, models or models_folder(found), key_name, kept, evicted)
+        key_name = ((before and before.api_key) or _KEY_NAME) if api_key else None
+        choices = draft.Choices(
+            listen, models or (None if teams else models_folder(found)), key_name, kept, evicted, before
+        )
         inventory = draft.save(path, draft.render(found, wiring, services, choices))
         note(f"Wrote {path}.")
-        if api_key:
-            _provide_key()
+        if key_name and not (teams and teams.api_key):
+            _provide_key(key_name)
         findings = [*wiring.findings, *_allow_root_commands(visits, evicted, sudo_rule, asking)]
     failed = errors_in(findings)
     result = Initialised(
@@ -113,7 +137,7 @@ def _target(output: str, force: bool) -> Path:
     if path.is_dir() or not output:
         raise Refusal(f"{output!r} is not a file's name.", "Give -o a name, or the path of a file.", code="bad_file")
     if path.exists() and not force:
-        raise Refusal(f"{path} exists.", "Replace it with --force, or name another with -o.", code="file_exists")
+        raise Refusal(f"{path} exists.", "Renew it with --force, or name another with -o.", code="file_exists")
     return path
 
 
@@ -139,11 +163,11 @@ def _sort_services(
     return kept, evicted
 
 
-def _provide_key() -> None:
-    if read_secrets([_KEY_NAME]):
-        note(f"The API key is the {_KEY_NAME} that you already have.")
+def _provide_key(name: str) -> None:
+    if read_secrets([name]):
+        note(f"The API key is the {name} that you already have.")
     else:
-        note(f"Made an API key, in {save_secret(_KEY_NAME, f'sk-{secrets.token_urlsafe(32)}')}.")
+        note(f"Made an API key, in {save_secret(name, make_key())}.")
 
 
 def _allow_root_commands(

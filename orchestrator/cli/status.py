@@ -39,7 +39,8 @@ def _status_lines(found: "Status") -> Iterator[str]:
         yield "Nothing is deployed."
     for one in found.deployments:
         yield f"{one.name}: {one.state.replace('_', ' ')}" + (f" at {one.endpoint}" if one.state == "running" else "")
-        yield f"  rollout {one.rollout}: {one.verdict or 'no verdict yet'}; last good: {one.last_good or 'none'}"
+        if one.rollout:
+            yield f"  rollout {one.rollout}: {one.verdict or 'no verdict yet'}; last good: {one.last_good or 'none'}"
         if one.detail:
             yield f"  {one.detail}"
         for rank in one.ranks:
@@ -47,4 +48,5 @@ def _status_lines(found: "Status") -> Iterator[str]:
             yield f"  {rank.name}{place}: {rank.state}" + ("" if rank.exit_code is None else f" ({rank.exit_code})")
     for node in found.nodes:
         yield f"{node.name}: {gib(node.memory_available or 0)} available" if node.reachable else node.problem
+        yield from (f"  {name} is managed from {head or 'another head'}" for name, head in node.other_heads.items())
     yield f"autostart: {'on' if found.autostart else 'off'}"

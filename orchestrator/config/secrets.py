@@ -2,6 +2,7 @@
 
 import os
 import re
+import secrets
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -34,6 +35,10 @@ def _read_file(path: Path) -> str:
     if "\0" in value:
         raise Refusal(f"The secret {path} is not UTF-8 text.", "Save it again as UTF-8.", code="bad_secret")
     return value
+
+
+def make_key() -> str:
+    return f"sk-{secrets.token_urlsafe(32)}"
 
 
 def save_secret(name: str, value: str) -> Path:

@@ -104,7 +104,7 @@ class Unit:
 
 @dataclass(frozen=True)
 class Instance:
-    """One of our ranks, running or not."""
+    """A rank that orchestrate launched, running or not."""
 
     node: str
     runtime: Runtime
@@ -119,6 +119,10 @@ class Instance:
     running: bool
     exit_code: int | None = None
     pid: int = 0
+    labelled_node: str = ""
+    """What its node was called when it was launched."""
+    head: str = ""
+    """Who launched it, as `ID@HOSTNAME`. The first release did not say."""
 
 
 @dataclass(frozen=True)
@@ -152,6 +156,10 @@ class Facts:
     units: tuple[Unit, ...] | None = ()
     """The services that run, or are about to."""
     instances: tuple[Instance, ...] = ()
+    foreign: tuple[Instance, ...] = ()
+    """The ranks of another head, user or state folder."""
+    head: str = ""
+    """The head that told those two apart."""
     sudo_rules: str = ""
     unreadable: dict[str, str] = field(default_factory=dict)
     """Why a fact is None, by the fact's name."""

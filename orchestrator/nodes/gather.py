@@ -19,7 +19,7 @@ _LONGEST_BOOT_SECONDS = 300
 
 def gather(shell: Shell, *, brief: bool = False) -> Facts:
     """`brief` leaves interfaces, units and sudo rules unknown."""
-    return read_facts(shell.node, shell.call("facts", deadline=45, node=shell.node, brief=brief))
+    return read_facts(shell.node, shell.call("facts", deadline=45, brief=brief))
 
 
 def read_facts(node: str, raw: Mapping[str, Any]) -> Facts:
@@ -61,16 +61,17 @@ def read_facts(node: str, raw: Mapping[str, Any]) -> Facts:
         containers=containers,
         units=None if units is None else units + user_units,
         instances=(*_in_docker(node, raw["state"], containers or ()), *_supervised(node, raw["supervised"], processes)),
+        foreign=tuple(_in_docker(node, raw["state"], containers or (), ours=False)),
         sudo_rules=raw.get("sudo", {}).get("output", ""),
         unreadable=unreadable,
         has_docker=raw["containers"]["status"] != _NOT_INSTALLED,
     )
 
 
-def _in_docker(node: str, state: str, containers: Sequence[Container]) -> Iterator[Instance]:
+def _in_docker(node: str, state: str, containers: Sequence[Container], *, ours: bool = True) -> Iterator[Instance]:
     for container in containers:
-        # Another user's ranks, or those of another state folder, are somebody else's model server.
-        if (container.labels.get(f"{LABEL}state"), container.labels.get(f"{LABEL}node")) == (state, node):
+        folder = container.labels.get(f"{LABEL}state")
+        if folder is not None and (folder == state) == ours:
             exit_code = None if container.active else container.exit_code
             yield _instance(node, "docker", container.name, container.labels, container.pid, exit_code)
 
@@ -111,4 +112,6 @@ def _instance(
         running=pid > 0,
         exit_code=exit_code,
         pid=pid,
+        labelled_node=label("node"),
+        head=label("head"),
     )

@@ -1,49 +1,96 @@
 """Stops deployments, and records that they are to stay stopped."""
 
+from collections.abc import Sequence
+from contextlib import suppress
+
 from orchestrator.config.inventory import Inventory
 from orchestrator.disk import state_dir
 from orchestrator.errors import OrchestrateError, Refusal
 from orchestrator.findings import Finding
 from orchestrator.nodes.cluster import Cluster, try_each
-from orchestrator.nodes.facts import Facts
-from orchestrator.records.lock import take_lock
-from orchestrator.records.state import load_state, update_state
+from orchestrator.nodes.facts import Facts, Instance
+from orchestrator.operations.background import tell_to_cancel
+from orchestrator.records.lock import lender, take_lock
+from orchestrator.records.state import State, load_state, update_state
 from orchestrator.records.store import Record
-from orchestrator.recovery.observe import instances_in, look_at
+from orchestrator.records.team import forget_old_keys
 from orchestrator.rollout import intent
 from orchestrator.rollout.evict import save_logs
+from orchestrator.rollout.ownership import Seen, instances_in, look_at, with_nodes_in_use
 from orchestrator.rollout.teardown import remove_ranks
 
 
-def down(inventory: Inventory, name: str | None, everything: bool, user: str) -> tuple[list[str], list[Finding]]:
+def down(
+    inventory: Inventory, name: str | None, everything: bool, user: str, take_over: bool = False
+) -> tuple[list[str], list[Finding]]:
     """Gives the deployments that were stopped, and an error for each node where one may be left."""
-    with take_lock(user, "stopping a deployment") as lock, Cluster(inventory, state_dir()) as cluster:
-        state, seen = load_state(), look_at(cluster, (node.name for node in inventory.nodes))
-        present = list(dict.fromkeys([*state.wanted, *(instance.deployment for instance in instances_in(seen))]))
-        if name and name not in present and name not in state.deployments:
+    with take_lock(user, "stopping a deployment") as lock:
+        state = load_state()
+        inventory = with_nodes_in_use(inventory, state)
+        with Cluster(inventory, state_dir()) as cluster:
+            seen = look_at(cluster, (node.name for node in inventory.nodes))
+            foreign = [rank for facts in seen.values() if isinstance(facts, Facts) for rank in facts.foreign]
+            ranks = [*instances_in(seen), *(rank for rank in foreign if take_over and rank.deployment == name)]
+            cancelled = _cancel_download(name, everything or not (ranks or state.wanted))
+            names = (
+                []
+                if name in cancelled and name not in state.deployments
+                else _chosen(state, ranks, foreign, name, everything)
+            )
+            # The intent goes first: whatever happens next, no repair may bring these back.
+            update_state(lock, intent.taken_down, [one for one in names if one in state.deployments])
+            problems = _stop(cluster, seen, state, names, [rank for rank in ranks if rank.deployment in names])
+        with suppress(OrchestrateError):
+            forget_old_keys(lock)
+    again = {"fix": f"It will not be relaunched. Run `orchestrate down {name or '--all'}` again once the node answers."}
+    return list(dict.fromkeys([*names, *cancelled])), [
+        Finding.from_error(error).model_copy(update=again) for error in problems
+    ]
+
+
+def _cancel_download(name: str | None, everything: bool) -> list[str]:
+    """A rollout that is still downloading would start its deployment later."""
+    holder = lender()
+    coming = [Record(holder.number).spec().name] if holder and holder.number else []
+    return coming if (name in coming or (everything and not name)) and tell_to_cancel(holder) else []
+
+
+def _chosen(
+    state: State, ranks: Sequence[Instance], foreign: Sequence[Instance], name: str | None, everything: bool
+) -> list[str]:
+    present = list(dict.fromkeys([*state.wanted, *(rank.deployment for rank in ranks)]))
+    if name and name not in present:
+        if theirs := next((rank for rank in foreign if rank.deployment == name), None):
+            message = (
+                f"{name} is managed from {theirs.head.partition('@')[2] or 'another head'}, which may relaunch it."
+            )
+            fix = f"Use that head's inventory, or run `orchestrate down {name} --take-over`."
+            raise Refusal(message, fix, code="other_head", node=theirs.node)
+        if name not in state.deployments:
             known = f"What runs: {', '.join(present)}." if present else "Nothing runs."
             raise Refusal(f"There is no deployment named {name}.", known, code="not_running")
-        if not name and not everything and len(present) > 1:
-            raise Refusal(
-                f"Several deployments run: {', '.join(present)}.", "Name one, or pass --all.", code="ambiguous"
-            )
-        names = [found for found in present if name in (None, found)]
-        # The intent goes first: whatever happens next, no repair may bring these back.
-        update_state(lock, intent.taken_down, names)
-        ranks = [instance for instance in instances_in(seen) if instance.deployment in names]
-        for stopped in names:
-            folder = Record(state.of(stopped).current or 0).logs / "stopped"
-            save_logs(cluster, [rank for rank in ranks if rank.deployment == stopped], folder, ())
+    if not name and not everything and len(present) > 1:
+        raise Refusal(f"Several deployments run: {', '.join(present)}.", "Name one, or pass --all.", code="ambiguous")
+    return [found for found in present if name in (None, found)]
 
-        def clear(node: str) -> None:
-            facts = seen[node]
-            if not isinstance(facts, Facts):
-                raise facts
-            remove_ranks(cluster, facts, (rank for rank in ranks if rank.node == node))
-            if facts.containers is None and any(state.of(stopped).in_docker for stopped in names):
-                raise OrchestrateError(f"{node}: Docker did not answer.", code="docker_unavailable", node=node)
 
-        nodes = {node for stopped in names for node in state.of(stopped).ranks.values() if node in seen}
-        outcomes = try_each(sorted(nodes | {rank.node for rank in ranks}), clear)
-        again = {"fix": "It will not be relaunched. Run `orchestrate down` again once the node answers."}
-        return names, [Finding.from_error(error).model_copy(update=again) for error in outcomes.values() if error]
+def _stop(
+    cluster: Cluster, seen: Seen, state: State, names: Sequence[str], ranks: Sequence[Instance]
+) -> list[OrchestrateError]:
+    for name in names:
+        folder = Record(state.of(name).current or 0).logs / "stopped"
+        save_logs(cluster, [rank for rank in ranks if rank.deployment == name], folder, ())
+
+    def clear(node: str) -> None:
+        facts = seen[node]
+        if not isinstance(facts, Facts):
+            raise facts
+        remove_ranks(cluster, facts, (rank for rank in ranks if rank.node == node))
+        if facts.containers is None and any(state.of(name).in_docker for name in names):
+            raise OrchestrateError(f"{node}: Docker did not answer.", code="docker_unavailable", node=node)
+
+    found = {(rank.deployment, rank.rank) for rank in ranks}
+    expected = {node for name in names for rank, node in state.of(name).ranks.items() if (name, rank) not in found}
+    # A rank that was not found, on a node whose name is gone, may be on any of them.
+    nodes = set(seen) if expected - set(seen) else expected | {rank.node for rank in ranks}
+    return [error for error in try_each(sorted(nodes), clear).values() if error]

@@ -6,7 +6,7 @@ from itertools import islice
 from orchestrator.errors import Refusal
 from orchestrator.findings import Finding
 from orchestrator.records.files import Damaged
-from orchestrator.records.lock import rollout_under_way
+from orchestrator.records.lock import is_under_way, rollouts_under_way
 from orchestrator.records.report import Report
 from orchestrator.records.store import Record, newest_first
 from orchestrator.reports.diff import Diff, diff_rollouts
@@ -14,20 +14,20 @@ from orchestrator.reports.diff import Diff, diff_rollouts
 
 def _ended(damaged: list[Finding]) -> Iterator[Report]:
     """Newest first. A record that cannot be read adds a warning to `damaged`."""
-    running = rollout_under_way()
+    running = [holder.number or 0 for holder in rollouts_under_way()]
     for record in newest_first():
         try:
             found = record.report()
         except Damaged as error:
             damaged.append(Finding.from_error(error).model_copy(update={"severity": "warning"}))
             continue
-        if not (found.verdict == "interrupted" and running is not None and record.number >= running):
+        if not (found.verdict == "interrupted" and running and record.number >= min(running)):
             yield found
 
 
 def _numbered(number: int) -> Report:
-    running, found = rollout_under_way(), Record(number).report()
-    if number == running and found.verdict == "interrupted":
+    running, found = is_under_way(number), Record(number).report()
+    if running and found.verdict == "interrupted":
         raise Refusal(f"Rollout {number} is still under way.", "`orchestrate attach` follows it.", code="busy")
     return found
 

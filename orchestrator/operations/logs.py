@@ -13,8 +13,8 @@ from orchestrator.nodes.facts import Instance
 from orchestrator.nodes.logs import read_log, read_log_within
 from orchestrator.records.events import Emit, Event
 from orchestrator.records.store import Record, newest_first
-from orchestrator.recovery.observe import instances_in, look_at
 from orchestrator.rollout.evict import redactor_for
+from orchestrator.rollout.ownership import instances_in, look_at
 
 
 def logs(inventory: Inventory, name: str | None, lines: int | None, follow: bool, emit: Emit) -> None:

@@ -11,7 +11,7 @@ from orchestrator.disk import state_dir
 from orchestrator.engines import USUAL
 from orchestrator.findings import Finding
 from orchestrator.nodes.cluster import Cluster
-from orchestrator.operations.submit import completed_secrets
+from orchestrator.operations.settle import completed_secrets, settle
 from orchestrator.planning.assess import assess
 from orchestrator.planning.context import Context
 from orchestrator.planning.loader import settled_by_recipe, undecided
@@ -22,6 +22,7 @@ from orchestrator.records.state import load_state
 from orchestrator.records.store import Record, Request, newest_first
 from orchestrator.rollout.loader import with_best_loader, with_running_loader
 from orchestrator.rollout.prepare import (
+    assess_request,
     is_running,
     known_pins,
     look_around,
@@ -49,6 +50,7 @@ def offline_plan(spec: Spec) -> Plan:
 
 
 def online_plan(spec: Spec, secrets: dict[str, str], request: Request, emit: Emit) -> Plan:
+    spec, secrets, request = settle(spec, secrets, request)
     with looking(spec, secrets, emit) as context:
         deployment = load_state().of(spec.name)
         staged = staging.preview(context, spec.pins if request.replays else known_pins(spec, deployment))
@@ -56,20 +58,21 @@ def online_plan(spec: Spec, secrets: dict[str, str], request: Request, emit: Emi
         if unchanged := not request.restart and is_running(context, deployment):
             context = with_running_loader(context, deployment)
         elif spec.recipe.load == "fast" and not request.replays:
-            assessment = assess(context.spec, context.facts, _next_number(), alongside=request.alongside)
+            assessment = assess_request(context, request, load_state(), _next_number())
             context = with_best_loader(context, assessment, staged, tried=False)
-        plan = assess(context.spec, context.facts, _next_number(), alongside=request.alongside).plan
+        plan = assess_request(context, request, load_state(), _next_number()).plan
         if unchanged:
-            return plan.model_copy(update={"unchanged": True, "stops": (), "findings": ()})
-        findings = [*missing_secrets(context), *waived(spec, plan.findings)]
+            return plan.model_copy(update={"unchanged": True, "stops": (), "findings": request.notes})
+        findings = [*request.notes, *missing_secrets(context), *waived(spec, plan.findings)]
         return plan.model_copy(update={"copies": tuple(staged.copies), "findings": tuple(findings)})
 
 
 def doctor(spec: Spec, secrets: dict[str, str], request: Request, emit: Emit) -> list[Finding]:
+    spec, secrets, request = settle(spec, secrets, request)
     with looking(spec, secrets, emit) as context:
-        findings = prepare(context, request, load_state(), _next_number(), fetch=False).findings
+        findings = prepare(context, request, load_state(), _next_number(), None).findings
         redact = Redactor(context.secrets.values())
-        return [finding.redacted(redact) for finding in findings]
+        return [finding.redacted(redact) for finding in (*findings, *request.notes)]
 
 
 def check_nodes(inventory: Inventory, emit: Emit) -> list[Finding]:

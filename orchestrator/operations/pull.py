@@ -14,7 +14,7 @@ from orchestrator.findings import Finding
 from orchestrator.model import Value
 from orchestrator.operations.background import detach, follow_events, tell_to_cancel
 from orchestrator.operations.preview import looking
-from orchestrator.operations.submit import completed_secrets
+from orchestrator.operations.settle import completed_secrets
 from orchestrator.records.events import Emit
 from orchestrator.records.files import load, save
 from orchestrator.records.journal import Journal

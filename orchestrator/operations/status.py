@@ -1,6 +1,5 @@
 """What runs: the stored intent beside what the nodes say."""
 
-from contextlib import suppress
 from typing import Literal
 
 from orchestrator.config.inventory import Inventory
@@ -9,11 +8,16 @@ from orchestrator.errors import Refusal
 from orchestrator.model import Value
 from orchestrator.nodes.cluster import Cluster
 from orchestrator.nodes.facts import Facts
-from orchestrator.records.lock import Holder, current_holder, pull_lock
+from orchestrator.records.lock import Holder, current_holder, lender, pull_lock
 from orchestrator.records.report import Verdict
 from orchestrator.records.state import Deployment, load_state
-from orchestrator.records.store import Record
-from orchestrator.recovery.observe import RankStatus, Seen, instances_in, look_at, rank_statuses
+from orchestrator.records.store import readable
+from orchestrator.records.team import load_team
+from orchestrator.recovery.observe import RankStatus, rank_statuses
+from orchestrator.rollout import access
+from orchestrator.rollout.ownership import Seen, instances_in, look_at, with_nodes_in_use
+
+_NO_NOTE = "the head has lost its note of these ranks, and will not repair them; run"
 
 
 class DeploymentStatus(Value):
@@ -33,6 +37,8 @@ class NodeStatus(Value):
     reachable: bool
     problem: str = ""
     memory_available: int | None = None
+    other_heads: dict[str, str] = {}
+    """The deployments here that another head manages, each with that head's host name if it is known."""
 
 
 class Status(Value):
@@ -45,18 +51,24 @@ class Status(Value):
 
 def status(inventory: Inventory) -> Status:
     state, holder, pulling = load_state(), current_holder(), current_holder(pull_lock())
+    inventory = with_nodes_in_use(inventory, state)
     with Cluster(inventory, state_dir()) as cluster:
         seen = look_at(cluster, (node.name for node in inventory.nodes))
     names = dict.fromkeys([*state.wanted, *(instance.deployment for instance in instances_in(seen))])
     return Status(
         deployments=tuple(_deployment_status(name, state.of(name), seen, holder) for name in names),
         nodes=tuple(
-            NodeStatus(name=name, reachable=True, memory_available=facts.memory.get("MemAvailable"))
+            NodeStatus(
+                name=name,
+                reachable=True,
+                memory_available=facts.memory.get("MemAvailable"),
+                other_heads={rank.deployment: rank.head.partition("@")[2] for rank in facts.foreign},
+            )
             if isinstance(facts, Facts)
             else NodeStatus(name=name, reachable=False, problem=facts.message)
             for name, facts in seen.items()
         ),
-        in_progress=holder or (pulling and pulling.model_copy(update={"number": None})),
+        in_progress=holder or lender() or (pulling and pulling.model_copy(update={"number": None})),
         autostart=state.repair_every is not None,
     )
 
@@ -65,22 +77,28 @@ def _deployment_status(name: str, deployment: Deployment, seen: Seen, holder: Ho
     ranks = rank_statuses(name, deployment, seen)
     states = {rank.state for rank in ranks}
     conditions = {
-        "down": not deployment.wanted,
+        "down": not deployment.wanted and deployment.current,
         "rolling_out": holder and holder.number and deployment.verdict is None,
         "parked": deployment.parked,
         "broken": states & {"exited", "missing"},
-        "unknown": "unknown" in states,
+        "unknown": "unknown" in states or not deployment.current,
         "running": True,
     }
-    endpoint = ""
-    with suppress(Refusal):
-        endpoint = Record(deployment.current or 0).spec().endpoint
+    endpoint = damage = ""
+    try:
+        endpoint = readable(deployment.current or 0).spec().endpoint
+    except Refusal as error:
+        damage = f"{error.message} It cannot be repaired until `orchestrate up {name}` has recorded it again"
+    outdated = access.outdated(load_state(), load_team()).get(name)
     details = {
-        "ranks were left behind; `orchestrate down` removes them": not deployment.wanted,
+        f"{_NO_NOTE} `orchestrate up {name}` or `orchestrate down {name}`": not deployment.current,
+        f"ranks were left behind; `orchestrate down {name}` removes them": not deployment.wanted,
+        damage: damage,
         deployment.parked: deployment.parked,
         "kept for debugging; nothing unattended will touch it until a reboot": deployment.kept_for_debugging,
         f"a repair is waiting: {deployment.waiting}": deployment.waiting,
         "generation is failing, and its counters have stopped": deployment.stall,
+        f"it {outdated} until it is restarted": outdated,
     }
     return DeploymentStatus.model_validate(
         {

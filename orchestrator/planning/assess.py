@@ -1,7 +1,7 @@
 """What a rollout would find in its way on all the nodes, and the plan that follows. No I/O."""
 
 from collections.abc import Iterator, Mapping, Sequence, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from orchestrator.config.rules import key_problems
 from orchestrator.config.spec import Spec
@@ -12,7 +12,7 @@ from orchestrator.planning.layout import Slot, lay_out
 from orchestrator.planning.plan import Plan
 from orchestrator.planning.ranks import plan_ranks, rendezvous_port
 from orchestrator.stale import stops
-from orchestrator.stale.decide import Clearance, Needs, decide
+from orchestrator.stale.decide import Clearance, Needs, decide, is_kept
 from orchestrator.text import gib
 
 
@@ -21,41 +21,120 @@ class Assessment:
     plan: Plan
     superseded: tuple[Instance, ...]
     clearances: Mapping[str, Clearance]
+    spares: Set[str]
+    """Our deployments that stay."""
 
 
-def assess(
-    spec: Spec, facts: Mapping[str, Facts], number: int, *, alongside: bool = False, spares: Set[str] = frozenset()
-) -> Assessment:
+@dataclass(frozen=True)
+class Company:
+    """How a rollout treats the deployments that it finds."""
+
+    alongside: bool = False
+    spares: Set[str] = frozenset()
+    """They stay, even if the rollout must be refused."""
+    neighbours: Set[str] = frozenset()
+    """They stay while both fit."""
+    take_over: bool = False
+    """Another head's ranks may be stopped."""
+    why: str = ""
+    """What keeps the deployment's own running ranks from staying."""
+
+
+def assess(spec: Spec, facts: Mapping[str, Facts], number: int, company: Company | None = None) -> Assessment:
+    company = company or Company()
+    others = [rank for node in facts.values() for rank in node.instances if rank.deployment != spec.name]
+    kept = {rank.deployment for rank in others if is_kept(rank, spec.inventory.keep)}
+    staying = company.spares | company.neighbours | kept
+
+    def without(leaving: Set[str]) -> Assessment:
+        return _assess(spec, facts, number, replace(company, spares=staying - leaving))
+
+    crowded = without(set())
+    if company.alongside or not _is_crowded(crowded):
+        return crowded
+    movable = sorted(company.neighbours - kept - company.spares)
+    for leaving in (*({name} for name in movable), set(movable), staying - company.spares):
+        if leaving and not _is_crowded(roomy := without(leaving)):
+            gone = {old.deployment for old in roomy.superseded} & leaving
+            return (
+                _adding(crowded, _kept_in_the_way(spec, gone & kept))
+                if gone & kept
+                else _adding(roomy, _displaced(spec, gone))
+            )
+    return crowded
+
+
+def _is_crowded(assessment: Assessment) -> bool:
+    return any(finding.code in ("port_in_use", "memory_wont_fit") for finding in assessment.plan.findings)
+
+
+def _adding(assessment: Assessment, finding: Finding) -> Assessment:
+    plan = assessment.plan
+    return replace(assessment, plan=plan.model_copy(update={"findings": (finding, *plan.findings)}))
+
+
+def _displaced(spec: Spec, names: Set[str]) -> Finding:
+    message = f"{spec.name} does not fit beside {', '.join(sorted(names))}, which is stopped for it."
+    fix = f"To have that refused, put `keep: {{containers: ['orchestrate-{min(names)}-*']}}` in the inventory."
+    return Finding(code="neighbour_stopped", severity="warning", message=message, fix=fix)
+
+
+def _kept_in_the_way(spec: Spec, names: Set[str]) -> Finding:
+    message = f"{spec.name} does not fit beside {', '.join(sorted(names))}, which is under the inventory's `keep`."
+    fix = f"Give {spec.name} another port or less memory, or run `orchestrate down {min(names)}` first."
+    return Finding(code="neighbour_kept", severity="error", message=message, fix=fix)
+
+
+def _other_head(rank: Instance) -> Finding:
+    head = rank.head.partition("@")[2] or "another head"
+    message = f"{rank.deployment} has a rank in the way on {rank.node}, and is managed from {head}."
+    fix = (
+        f"Take it down with the inventory whose first node is {head}, or add --take-over to `up` to stop it from here."
+    )
+    return Finding(code="other_head", severity="error", node=rank.node, message=message, fix=fix)
+
+
+def _assess(spec: Spec, facts: Mapping[str, Facts], number: int, company: Company) -> Assessment:
+    alongside = company.alongside
     instances = [instance for node in facts.values() for instance in node.instances]
     others = [instance for instance in instances if instance.deployment != spec.name]
     slots = lay_out(spec, facts, {name: _gpus_of_others(spec, node) for name, node in facts.items()})
     needs = {node.name: _needs(spec, slots, node.name, alongside) for node in spec.nodes}
-    in_the_way = {
-        other.deployment
-        for other in others
-        if (need := needs.get(other.node)) and (need.gpus & set(other.gpus) or need.ports & set(other.ports))
-    }
-    replaced = {spec.name} | (set() if alongside else in_the_way - spares)
-    superseded = tuple(instance for instance in instances if instance.deployment in replaced)
+
+    def in_the_way(rank: Instance) -> bool:
+        need = needs.get(rank.node)
+        return bool(need and not alongside and (need.gpus & set(rank.gpus) or need.ports & set(rank.ports)))
+
+    replaced = {spec.name} | {other.deployment for other in others if in_the_way(other)} - company.spares
+    foreign = [rank for node in facts.values() for rank in node.foreign]
+    rivals = [rank for rank in foreign if in_the_way(rank) or (rank.deployment == spec.name and rank.node in needs)]
+    taken_over = {(rank.head, rank.deployment) for rank in rivals if company.take_over}
+    superseded = (
+        *(instance for instance in instances if instance.deployment in replaced),
+        *(rank for rank in foreign if (rank.head, rank.deployment) in taken_over),
+    )
     clearances = {
         name: decide(facts[name], need, spec.inventory, [old for old in superseded if old.node == name])
         for name, need in needs.items()
     }
     taken = {port for found in clearances.values() for port in found.staying_ports}
-    taken |= {port for other in others if other.deployment not in replaced for port in other.ports}
+    taken |= {port for other in (*others, *foreign) if other not in superseded for port in other.ports}
     ranks = plan_ranks(spec, slots, facts, taken, number)
     # A recorded recipe is replayed with today's key, so no file's check has seen the two together.
     findings = [
         Finding(code=problem.code, severity="error", message=problem.message, fix=problem.fix)
         for problem in key_problems(spec.recipe, spec.inventory)
     ]
+    findings += [] if taken_over else map(_other_head, rivals[:1])
     for name, found in clearances.items():
         findings += [*found.findings, *_privileges(spec, facts[name], found)]
         findings += _room(spec, [slot for slot in slots if slot.node == name], facts[name], found)
-        theirs = {c.name for c in facts[name].containers or ()} - {i.handle for i in facts[name].instances}
+        theirs = {c.name for c in facts[name].containers or ()} - {
+            i.handle for i in (*instances, *foreign) if i.node == name
+        }
         findings += [_name_in_use(name, rank.handle) for rank in ranks if rank.node == name and rank.handle in theirs]
     planned = [
-        *(stops.describe_ours(old, spec.name) for old in superseded),
+        *(_describe_ours(spec, old, company) for old in superseded),
         *(stops.describe(facts[name], stale) for name, found in clearances.items() for stale in found.stale),
     ]
     plan = Plan(
@@ -69,7 +148,18 @@ def assess(
         stops=tuple(planned),
         findings=tuple(findings),
     )
-    return Assessment(plan, superseded, clearances)
+    return Assessment(plan, superseded, clearances, company.spares)
+
+
+def _describe_ours(spec: Spec, old: Instance, company: Company) -> stops.Stop:
+    stop = stops.describe_ours(old, spec.name)
+    if old.deployment in company.neighbours:
+        return stop.model_copy(
+            update={"reason": f"too large to stay beside {spec.name}, or on its port", "confirm": True}
+        )
+    if old.deployment == spec.name and old.running and company.why:
+        return stop.model_copy(update={"reason": company.why})
+    return stop
 
 
 def _gpus_of_others(spec: Spec, facts: Facts) -> set[int]:

@@ -25,13 +25,13 @@ _BOOTSTRAP_PORT = 8998
 # SGLang derives further ports just above its rendezvous port.
 _PORT_STRIDE = 20
 _CONTAINER_CACHE = "/var/cache/orchestrate"
-_NO_RESTART_NEEDED = {"description", "ready", "waive", "hang_after"}
+NO_RESTART_NEEDED = {"description", "ready", "waive", "hang_after"}
 
 
 def fingerprint(spec: Spec) -> str:
     """Changes whenever running ranks would have to be restarted to match the spec."""
     launched = {
-        "recipe": spec.recipe.model_dump(mode="json", exclude=_NO_RESTART_NEEDED, exclude_defaults=True),
+        "recipe": spec.recipe.model_dump(mode="json", exclude=NO_RESTART_NEEDED, exclude_defaults=True),
         "nodes": [(node.name, node.interconnect) for node in spec.nodes],
         "server": (spec.inventory.listen, spec.inventory.api_key),
         **spec.model_dump(mode="json", include={"mods", "patches", "pins"}, exclude_defaults=True),
@@ -258,6 +258,7 @@ class _Builder:
             "format": LABELS_FORMAT,
             "state": self.facts[slot.node].state,
             "node": slot.node,
+            "head": self.facts[slot.node].head,
             "deployment": self.spec.name,
             "rank": slot.name,
             "rollout": self.number,

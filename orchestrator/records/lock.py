@@ -3,8 +3,10 @@
 import fcntl
 import os
 import signal
+import threading
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Literal, Self
 
@@ -20,6 +22,7 @@ CANCEL = signal.SIGUSR1
 """Tells the holder to stop its ranks too. SIGTERM only makes it give way."""
 LONGEST_ROLLOUT_SECONDS = 12 * 3600
 """Its downloads included."""
+LENT_AFTER_SECONDS = 5.0
 _HOLDER_BYTES = 1024
 # Long enough for a step that is under way, such as stopping a unit, to finish.
 _GIVE_WAY_SECONDS = 30
@@ -39,7 +42,7 @@ class Holder(Value):
 
 class Lock:
     def __init__(self, descriptor: int) -> None:
-        self.descriptor = descriptor
+        self.descriptor, self.held = descriptor, True
 
     @classmethod
     def try_take(cls, patience: float = 0.3, file: Path | None = None) -> Self | None:
@@ -61,6 +64,32 @@ class Lock:
         # Overwriting in place at a fixed size needs no free space.
         with suppress(OSError):
             os.pwrite(self.descriptor, (holder.model_dump_json() if holder else "").encode().ljust(_HOLDER_BYTES), 0)
+
+    @contextmanager
+    def lent_during_download(self) -> Iterator[None]:
+        """If the body takes long, `down` and repairs may have the lock meanwhile. If it raises, they may keep it."""
+        holder, receipts = current_holder(), []
+
+        def lend() -> None:
+            if holder and not holder.automatic and (receipt := Lock.try_take(file=_receipt_file())):
+                receipt.sign(holder)
+                receipts.append(receipt)
+                self.held = False
+                fcntl.flock(self.descriptor, fcntl.LOCK_UN)
+
+        timer = threading.Timer(LENT_AFTER_SECONDS, lend)
+        timer.start()
+        try:
+            yield
+        finally:
+            timer.cancel()
+            timer.join()
+        if holder and receipts:
+            with take_lock(holder.user, holder.doing, patience=LONGEST_ROLLOUT_SECONDS) as again:
+                os.dup2(again.descriptor, self.descriptor, inheritable=False)
+            self.held = True
+            self.sign(holder)
+            os.close(receipts[0].descriptor)
 
     def __enter__(self) -> Self:
         return self
@@ -93,9 +122,33 @@ def pull_lock() -> Path:
     return state_dir() / "pulls/lock"
 
 
+def _receipt_file() -> Path:
+    return state_dir() / "pulls/rollout.lock"
+
+
+def lender() -> Holder | None:
+    """The rollout that has lent out the lock while it downloads."""
+    return current_holder(_receipt_file())
+
+
+def rollouts_under_way() -> list[Holder]:
+    """A person's first. The lender is asked twice, since it may lend or take back the lock in between."""
+    holders = (lender(), current_holder(), lender())
+    return list({holder.number: holder for holder in holders if holder and holder.number}.values())
+
+
 def rollout_under_way() -> int | None:
-    holder = current_holder()
-    return holder.number if holder else None
+    return next((holder.number for holder in rollouts_under_way()), None)
+
+
+def is_under_way(number: int) -> bool:
+    return any(holder.number == number for holder in rollouts_under_way())
+
+
+def take_lock_for_rollout(user: str, doing: str) -> Lock:
+    if holder := lender():
+        raise _busy(holder)
+    return take_lock(user, doing)
 
 
 def take_lock(user: str, doing: str, *, pre_empt: bool = True, patience: float = 0) -> Lock:

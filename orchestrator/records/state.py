@@ -1,14 +1,16 @@
 """The one small file of intent: what should run, and what passed last. Only the lock's holder writes it."""
 
 from collections.abc import Callable, Iterable
+from contextlib import suppress
+from pathlib import Path
 from typing import Concatenate, Literal, ParamSpec, Self
 
 from pydantic import ConfigDict
 
 from orchestrator.config.spec import Pins
-from orchestrator.disk import state_dir
+from orchestrator.disk import state_dir, write_atomically
 from orchestrator.model import Value
-from orchestrator.records.files import load, save
+from orchestrator.records.files import Damaged, load, save
 from orchestrator.records.lock import Lock
 from orchestrator.records.report import Verdict
 
@@ -45,6 +47,8 @@ class Deployment(_Open):
     verdict: Verdict | None = None
     """That rollout's; None while it has not concluded."""
     last_good: int | None = None
+    serving: int | None = None
+    """A rollout since the last good one that was left serving although it did not pass."""
     displaced: tuple[int, ...] = ()
     """The good rollouts that were stopped for it, until it passes."""
     ranks: dict[str, str] = {}
@@ -67,9 +71,23 @@ class Deployment(_Open):
     stall: Stall | None = None
 
     @property
+    def way_back(self) -> int | None:
+        """Its own rollout that a restore replays."""
+        return self.last_good or self.serving
+
+    @property
     def fallback(self) -> tuple[int, ...]:
-        """What an unattended launch may replay in its place."""
-        return self.displaced or (() if self.last_good is None else (self.last_good,))
+        """What is restored if it fails."""
+        return self.displaced or (() if self.way_back is None else (self.way_back,))
+
+    @property
+    def comeback(self) -> tuple[int, ...]:
+        """What an unattended launch replays first: what was serving, or a first launch that was cut short."""
+        if self.serving:
+            return (self.serving,)
+        return self.fallback or (
+            (self.current,) if self.current and self.verdict in (None, "not_ready", "inconclusive") else ()
+        )
 
 
 class State(_Open):
@@ -87,7 +105,7 @@ class State(_Open):
 
     @property
     def needed_records(self) -> set[int]:
-        return {n for d in self.deployments.values() for n in (d.current, d.last_good, *d.displaced) if n is not None}
+        return {n for d in self.deployments.values() for n in (d.current, d.last_good, d.serving, *d.displaced) if n}
 
     def changed(self, name: str, **changes: object) -> Self:
         deployments = self.deployments | {name: self.of(name).model_copy(update=changes)}
@@ -100,12 +118,30 @@ class State(_Open):
         return state
 
 
+def _files() -> tuple[Path, Path]:
+    return state_dir() / "state.json", state_dir() / "state.copy.json"
+
+
 def load_state() -> State:
-    return load(state_dir() / "state.json", State) or State()
+    """A damaged file gives way to its copy. With neither, ranks are still known by their labels, so `down` works."""
+    for file in _files():
+        try:
+            if state := load(file, State):
+                return state
+        except Damaged as error:
+            if error.code == "newer_format":
+                raise
+    return State()
 
 
 def update_state(
     lock: Lock, change: Callable[Concatenate[State, Details], State], *args: Details.args, **kwargs: Details.kwargs
 ) -> None:
     """The only way that the state is written. It takes the lock to prove that the caller holds it."""
-    save(state_dir() / "state.json", change(load_state(), *args, **kwargs))
+    assert lock.held
+    state, (file, copy) = change(load_state(), *args, **kwargs), _files()
+    save(file, state)
+    # If there is no room for a new copy, the old one must not undo an order to stay down.
+    copy.unlink(missing_ok=True)
+    with suppress(OSError):
+        write_atomically(copy, file.read_bytes())

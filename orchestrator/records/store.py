@@ -3,15 +3,19 @@
 import shutil
 from collections import Counter
 from collections.abc import Iterator, Mapping, Set
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 from typing import Literal
 
+from pydantic import JsonValue
+
 from orchestrator import __version__
 from orchestrator.config.spec import Spec
 from orchestrator.disk import state_dir
 from orchestrator.errors import Refusal
+from orchestrator.findings import Finding
 from orchestrator.model import Value
 from orchestrator.records.files import Damaged, Stored, disk_full, keep_reserve, load, save
 from orchestrator.records.report import Report, Trigger, Verdict
@@ -43,6 +47,17 @@ class Request(Value):
     """The deployment whose failure this makes good."""
     reason: str = ""
     """Why an unattended rollout began."""
+    take_over: bool = False
+    """It may stop another head's ranks."""
+    rotate_key: bool = False
+    apply_inventory: bool = False
+    """The sender's settings count even where they did not edit them."""
+    sender: str = ""
+    """Tells one user's installation from a teammate's. The first release did not say."""
+    sent: dict[str, JsonValue] = {}
+    """The team's settings as the sender's inventory has them."""
+    notes: tuple[Finding, ...] = ()
+    """What was found before the rollout began, for its report."""
 
     @property
     def unattended(self) -> bool:
@@ -91,6 +106,9 @@ class Record:
     def secrets(self) -> dict[str, str]:
         return (load(self._secrets_file, _Secrets) or _Secrets()).values
 
+    def save_secrets(self, values: Mapping[str, str]) -> None:
+        save(self._secrets_file, _Secrets(values=dict(values)))
+
     def report(self) -> Report:
         """A rollout that has written none is reported as interrupted."""
         summary = "It ended without a verdict: its runner was killed, or the head went down."
@@ -127,6 +145,21 @@ def newest_first() -> Iterator[Record]:
     return map(Record, sorted((int(name) for name in names if name.isdecimal()), reverse=True))
 
 
+def readable(number: int) -> Record:
+    """That record or, if its spec is damaged, the newest earlier one of its deployment that passed."""
+    record = Record(number)
+    try:
+        record.spec()
+    except Damaged as error:
+        name = record.report().deployment
+        for earlier in newest_first() if error.code != "newer_format" else ():
+            with suppress(Damaged):
+                if earlier.number < number and (earlier.spec().name, earlier.report().verdict) == (name, "ready"):
+                    return earlier
+        raise
+    return record
+
+
 def create_record(request: Request, spec: Spec, secrets: Mapping[str, str]) -> Record:
     """The caller holds the lock."""
     records = state_dir() / "records"
@@ -137,7 +170,7 @@ def create_record(request: Request, spec: Spec, secrets: Mapping[str, str]) -> R
     record = Record(next(newest_first(), Record(0)).number + 1)
     # Built under another name, so that a record is never seen half made.
     draft = records / ".draft"
-    save(record._secrets_file, _Secrets(values=dict(secrets)))
+    record.save_secrets(secrets)
     save(draft / "job.json", request)
     save(draft / "spec.json", spec)
     (draft / "logs").mkdir(exist_ok=True)

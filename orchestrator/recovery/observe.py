@@ -1,16 +1,11 @@
 """What the nodes say of our ranks."""
 
-from collections.abc import Iterable, Mapping
 from typing import Literal
 
-from orchestrator.errors import OrchestrateError
 from orchestrator.model import Value
-from orchestrator.nodes.cluster import Cluster, try_each
-from orchestrator.nodes.facts import Facts, Instance
-from orchestrator.nodes.gather import gather
+from orchestrator.nodes.facts import Facts
 from orchestrator.records.state import Deployment
-
-Seen = Mapping[str, Facts | OrchestrateError]
+from orchestrator.rollout.ownership import Seen, instances_in
 
 
 class RankStatus(Value):
@@ -18,14 +13,6 @@ class RankStatus(Value):
     node: str
     state: Literal["running", "exited", "missing", "unknown"]
     exit_code: int | None = None
-
-
-def look_at(cluster: Cluster, nodes: Iterable[str], *, brief: bool = True) -> Seen:
-    return try_each(dict.fromkeys(nodes), lambda node: gather(cluster[node], brief=brief))
-
-
-def instances_in(seen: Seen) -> list[Instance]:
-    return [instance for facts in seen.values() if isinstance(facts, Facts) for instance in facts.instances]
 
 
 def rank_statuses(name: str, deployment: Deployment, seen: Seen) -> list[RankStatus]:

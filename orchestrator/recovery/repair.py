@@ -18,16 +18,17 @@ from orchestrator.planning.ranks import LOOPBACK
 from orchestrator.records.lock import Holder, Lock, current_holder
 from orchestrator.records.report import Report, Trigger
 from orchestrator.records.state import Deployment, load_state, update_state
-from orchestrator.records.store import Record, Request, create_record, newest_first, prune
+from orchestrator.records.store import Record, Request, create_record, newest_first, readable
 from orchestrator.recovery import triage
-from orchestrator.recovery.observe import Seen, instances_in, look_at, rank_statuses
+from orchestrator.recovery.observe import rank_statuses
 from orchestrator.rollout import intent
 from orchestrator.rollout.aftercare import notify
 from orchestrator.rollout.control import Control, listen_for_signals
+from orchestrator.rollout.ownership import Seen, instances_in, look_at
 from orchestrator.rollout.reporting import save_report
 from orchestrator.rollout.teardown import tear_down
 from orchestrator.rollout.verify import server_url
-from orchestrator.rollout.worker import carry_out, replay
+from orchestrator.rollout.worker import finish, replay
 from orchestrator.text import authority, printable
 
 _PULSE_SECONDS = 30
@@ -37,7 +38,7 @@ def look_after(name: str, control: Control) -> None:
     """Looks without the lock, so that people are never kept waiting by a look, and takes it only to act."""
     state = load_state()
     deployment, every = state.of(name), state.repair_every or 30
-    record = Record(deployment.current or 0)
+    record = readable(deployment.current or 0)
     spec, secrets = record.spec(), record.secrets()
     decision = triage.decide(deployment, _look(name, deployment, spec, secrets), spec.recipe.hang_after, every)
     if not decision.action and deployment == deployment.model_copy(update=decision.changes):
@@ -64,7 +65,7 @@ def look_after(name: str, control: Control) -> None:
             )
             _run(create_record(request, spec, secrets), lock, control)
         elif decision.action:
-            _relaunch(name, deployment, spec, decision, lock, control)
+            _relaunch(name, deployment, record, decision, lock, control)
         if decision.action:
             print(printable(f"{name}: {decision.action}: {decision.reason}"), flush=True)
 
@@ -104,19 +105,18 @@ def _sign(lock: Lock, name: str, number: int | None) -> None:
 
 def _run(record: Record, lock: Lock, control: Control) -> Report:
     _sign(lock, record.spec().name, record.number)
-    report = carry_out(record, lock, control)
-    prune(load_state().needed_records)
-    return report
+    return finish(record, lock, control)
 
 
 def _relaunch(
-    name: str, before: Deployment, spec: Spec, decision: triage.Decision, lock: Lock, control: Control
+    name: str, before: Deployment, latest: Record, decision: triage.Decision, lock: Lock, control: Control
 ) -> None:
-    for source in before.fallback:
+    spec, sources = latest.spec(), list(before.comeback)
+    for source in sources:
         if control.requested:
             return
         trigger: Trigger = "boot" if decision.action == "boot" else "repair"
-        record = replay(source, trigger, name, spec.inventory, decision.reason, restart=decision.hung)
+        record = replay(readable(source).number, trigger, latest, decision.reason, restart=decision.hung)
         if record.spec().name != name:
             with Cluster(spec.inventory, state_dir()) as cluster:
                 tear_down(cluster, before.ranks.values(), name)
@@ -124,9 +124,12 @@ def _relaunch(
         if report.verdict == "refused":
             # It is no attempt, and is tried again at every look, so one record of each reason is enough.
             cause = report.findings[0]
+            lasting = not cause.code.startswith(("link", "node_unreachable", "docker"))
+            if lasting and source == before.serving:
+                sources += [number for number in before.fallback if number != source]
             if _was_refused_before(report):
                 record.remove()
-            elif not cause.code.startswith(("link", "node_unreachable", "docker")):
+            elif lasting:
                 notify(spec.inventory, record.secrets(), "failed", name, f"{name}: {report.summary}", record.number)
             update_state(lock, intent.looked_at, name, {"waiting": f"{cause.code}: {cause.message}"})
         elif decision.action == "repair":

@@ -7,7 +7,8 @@ from typing import Literal
 from orchestrator.nodes.facts import Facts
 from orchestrator.readiness import Pulse
 from orchestrator.records.state import Deployment, Stall
-from orchestrator.recovery.observe import RankStatus, Seen, instances_in
+from orchestrator.recovery.observe import RankStatus
+from orchestrator.rollout.ownership import Seen, instances_in
 from orchestrator.rollout.watch import how_it_ended
 from orchestrator.text import duration
 
@@ -90,7 +91,7 @@ def _stall(earlier: Stall | None, pulse: Pulse, uptime: float, boot_id: str) -> 
 def _relaunch(
     deployment: Deployment, attempts: int, action: Literal["boot", "repair"], reason: str, now: float, every: float
 ) -> Decision:
-    if not deployment.fallback:
+    if not deployment.comeback:
         return _park(f"parked: {reason}, and no rollout of it has passed that could be replayed")
     if attempts >= MOST_ATTEMPTS:
         return _park(

@@ -14,27 +14,35 @@ def begun(
     state: State, request: Request, number: int, assessment: Assessment, facts: Mapping[str, Facts], now: float
 ) -> State:
     """Written before anything stops, so that whoever comes after a killed runner knows what to bring back."""
-    plan, superseded = assessment.plan, assessment.superseded
+    plan = assessment.plan
+    superseded = [old for old in assessment.superseded if old not in facts[old.node].foreign]
     name, before = plan.deployment, state.of(plan.deployment)
     claims = {f"{rank.node} gpu {gpu}" for rank in plan.ranks for gpu in rank.gpus}
     claims |= {f"{rank.node} port {port}" for rank in plan.ranks for port in rank.ports}
     replaced = {old.deployment for old in superseded}
     if not request.alongside:
-        replaced |= {other for other in state.wanted if claims & set(state.of(other).claims)} - set(request.spares)
+        replaced |= {other for other in state.wanted if claims & set(state.of(other).claims)} - assessment.spares
     was_serving = {old.deployment for old in superseded if old.running}
     displaced = list(before.displaced if before.wanted else ())
     for other in sorted(replaced):
         earlier = state.of(other)
         displaced += earlier.fallback if other in was_serving else earlier.displaced
+    # What served without passing is tried first, and the last good rollouts stay behind it.
+    unproven = request.unattended and before.serving is not None and request.replays == before.serving
+    if unproven:
+        displaced = [number for number in before.fallback if number != before.serving]
     attempts = max(state.of(other).attempts for other in (name, request.replaces or name, *replaced))
-    state = _handed_back(state, [request.replaces] if request.replaces else [], name).stopped(replaced - {name})
+    state = _handed_back(state, [request.replaces] if request.replaces and not unproven else [], name).stopped(
+        replaced - {name}
+    )
     return state.changed(
         name,
         wanted=True,
         current=number,
         verdict=None,
         # An unattended launch or a restore is itself the way back.
-        displaced=tuple(dict.fromkeys(displaced)) if request.trigger in ("up", "rollback") else (),
+        displaced=tuple(dict.fromkeys(displaced)) if unproven or request.trigger in ("up", "rollback") else (),
+        serving=before.serving if unproven or request.replays == before.serving else None,
         ranks={rank.name: rank.node for rank in plan.ranks},
         claims=tuple(sorted(claims)),
         in_docker=plan.ranks[0].runtime == "docker",
@@ -52,7 +60,7 @@ def begun(
 
 def adopted(state: State, name: str) -> State:
     """Its ranks are all there, so whatever had set out to replace them never did."""
-    usurpers = [other for other in state.wanted if state.of(name).last_good in state.of(other).displaced]
+    usurpers = [other for other in state.wanted if state.of(name).way_back in state.of(other).displaced]
     state = _handed_back(state, [other for other in usurpers if other != name], name)
     return state.changed(name, wanted=True, parked="", kept_for_debugging=False, waiting="", stall=None)
 
@@ -62,8 +70,9 @@ def _handed_back(state: State, failed: Sequence[str], first: str) -> State:
     owed = {number for name in failed for number in state.of(name).displaced}
     state = state.stopped(name for name in failed if name != first)
     for name, deployment in state.deployments.items():
-        if deployment.last_good in owed and name != first:
-            state = state.changed(name, wanted=True, current=deployment.last_good, verdict="ready")
+        if deployment.way_back in owed and name != first:
+            verdict, serving = ("ready", None) if deployment.last_good else ("not_ready", deployment.serving)
+            state = state.changed(name, wanted=True, current=deployment.way_back, verdict=verdict, serving=serving)
     return state
 
 
@@ -87,7 +96,11 @@ def concluded(state: State, name: str, request: Request, ending: Ending) -> Stat
     if load_seconds is not None:
         state = state.changed(name, load_seconds=load_seconds)
     if verdict == "ready":
-        return state.changed(name, last_good=number, displaced=())
+        return state.changed(name, last_good=number, serving=None, displaced=())
+    if verdict in ("not_ready", "inconclusive"):
+        return state.changed(name, serving=number)
+    if state.of(name).displaced or state.of(name).last_good:
+        state = state.changed(name, serving=None)
     if verdict == "failed" and not request.restore_on_failure:
         return state.changed(name, kept_for_debugging=True)
     nothing_to_return_to = request.trigger in ("up", "rollback") and not was_wanted and not state.of(name).displaced

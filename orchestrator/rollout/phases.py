@@ -2,7 +2,7 @@
 
 import time
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
 from orchestrator import staging
@@ -16,10 +16,12 @@ from orchestrator.records.lock import Lock
 from orchestrator.records.report import Report, Verdict
 from orchestrator.records.state import Deployment, load_state, update_state
 from orchestrator.records.store import Record
-from orchestrator.rollout import aftercare, fast_load, intent
+from orchestrator.records.team import load_team, save_team
+from orchestrator.rollout import access, aftercare, fast_load, intent
 from orchestrator.rollout.control import Control, Interrupted
 from orchestrator.rollout.evict import evict
 from orchestrator.rollout.launch import launch
+from orchestrator.rollout.ownership import name_this_head
 from orchestrator.rollout.prepare import Prepared, look_around, prepare
 from orchestrator.rollout.reporting import build_report
 from orchestrator.rollout.teardown import tear_down
@@ -66,12 +68,17 @@ class Rollout:
         return self._conclude(outcome)
 
     def _prepare(self) -> Prepared:
-        state = load_state()
-        self._before = state.of(self.spec.name)
         self._control.begin()
+        name_this_head()
         self.journal.phase("prepare")
-        context = look_around(self.spec, self._cluster, self._secrets, state, self.journal.emit)
-        prepared = prepare(context, self.request, state, self.record.number)
+        for finding in self.request.notes:
+            self.journal.note(finding.message)
+        planned_for = None
+        # While it downloads, a repair or a `down` may change what it has to plan for.
+        while self._lock.held and (state := load_state()) != planned_for:
+            planned_for, self._before = state, state.of(self.spec.name)
+            context = look_around(self.spec, self._cluster, self._secrets, state, self.journal.emit)
+            prepared = prepare(context, self.request, state, self.record.number, self._lock)
         if self.request.adopt_only and not prepared.unchanged:
             fix = "`orchestrate status` shows its ranks, and `orchestrate up` starts it."
             raise Refusal(f"{self.spec.name} is not running on all its ranks.", fix, code="not_running")
@@ -81,6 +88,8 @@ class Rollout:
         if errors_in(prepared.findings):
             raise _Refused
         self._control.interruptible = False
+        if self.request.trigger in ("up", "rollback"):
+            save_team(self._lock, load_team().after(self.record))
         return prepared
 
     def _adopt(self) -> None:
@@ -129,6 +138,7 @@ class Rollout:
         if self._control.requested and outcome.verdict in ("failed", "cancelled"):
             outcome = Outcome("cancelled" if self._control.cancelled or not self.owns_ranks else "interrupted")
         findings = [*outcome.findings, *(self._prepared.findings if self._prepared else ())]
+        findings += self.request.notes if outcome.verdict != "refused" else ()
         if outcome.verdict == "failed":
             self.journal.note(f"failed: {findings[0].message}")
         if self._prepared and outcome.verdict not in ("refused", "interrupted"):
@@ -161,7 +171,11 @@ class Rollout:
                 staging.protect_images(context, context.spec.pins)
         except OrchestrateError as error:
             findings.append(Finding.from_error(error).model_copy(update={"severity": "warning"}))
-        return findings if of_no_use else [*findings, *aftercare.exposure(self.spec)]
+        return findings if of_no_use else [*findings, *aftercare.exposure(self.spec), *self._others_access()]
+
+    def _others_access(self) -> Iterable[Finding]:
+        """A rotation goes on to restart the others."""
+        return () if self.request.rotate_key else access.warnings(load_state(), load_team())
 
     def _explain(self, error: Exception) -> Finding:
         if isinstance(error, OrchestrateError):

@@ -11,20 +11,22 @@ from orchestrator.config.spec import Pins, Spec
 from orchestrator.disk import state_dir
 from orchestrator.errors import OrchestrateError, Refusal
 from orchestrator.findings import Finding, errors_in
-from orchestrator.nodes.cluster import Cluster, try_each
+from orchestrator.nodes.cluster import Cluster
 from orchestrator.nodes.facts import Facts
-from orchestrator.nodes.gather import gather
-from orchestrator.planning.assess import Assessment, assess
+from orchestrator.planning.assess import Assessment, Company, assess
 from orchestrator.planning.context import Context
 from orchestrator.planning.ranks import fingerprint
 from orchestrator.records.events import Emit
+from orchestrator.records.lock import Lock
 from orchestrator.records.state import Deployment, State
-from orchestrator.records.store import Record, Request
+from orchestrator.records.store import Record, Request, readable
+from orchestrator.rollout.differences import differences
 from orchestrator.rollout.loader import with_best_loader, with_running_loader
+from orchestrator.rollout.ownership import look_at
 
 _FACTS_GO_STALE_SECONDS = 5
 # Going on regardless would stop the old model for a launch that cannot start.
-_NEVER_WAIVED = ("sudo_required", "name_in_use")
+_NEVER_WAIVED = ("sudo_required", "name_in_use", "other_head")
 
 
 @dataclass(frozen=True)
@@ -38,9 +40,12 @@ class Prepared:
 
 def look_around(spec: Spec, cluster: Cluster, secrets: Mapping[str, str], state: State, emit: Emit) -> Context:
     needed = [spec.inventory.head.name, *(node.name for node in spec.nodes)]
-    holding = [node for name in state.wanted for node in state.of(name).ranks.values() if node in cluster]
+    holding = {node for name in state.wanted for node in state.of(name).ranks.values()}
+    listed = [node.name for node in spec.inventory.nodes]
+    # A node that holds a rank under a name that is gone may be any of them.
+    others = [node for node in listed if node in holding or holding - set(listed)]
     facts: dict[str, Facts] = {}
-    for node, found in try_each(dict.fromkeys([*needed, *holding]), lambda node: gather(cluster[node])).items():
+    for node, found in look_at(cluster, [*needed, *others], brief=False).items():
         if not isinstance(found, OrchestrateError):
             facts[node] = found
         elif node in needed:
@@ -57,7 +62,7 @@ def known_pins(spec: Spec, deployment: Deployment) -> Pins | None:
     in_use = deployment.current if deployment.wanted and deployment.verdict != "failed" else None
     for number in dict.fromkeys(filter(None, (in_use, deployment.last_good))):
         with suppress(Refusal):
-            old = Record(number).spec()
+            old = readable(number).spec()
             earlier.append((old.recipe.image, (old.recipe.model, old.recipe.revision), old.pins))
     images = next((pins.images for name, _, pins in earlier if name == recipe.image), {})
     weights = next((pins for _, model, pins in earlier if model == (recipe.model, recipe.revision)), Pins())
@@ -79,18 +84,45 @@ def is_running(context: Context, deployment: Deployment) -> bool:
     }:
         return False
     with suppress(Refusal):
-        theirs = Record(deployment.current).secrets()
+        theirs = readable(deployment.current).secrets()
         return all(theirs.get(name) == context.secrets.get(name) for name in spec.secret_names)
     return False
 
 
-def prepare(context: Context, request: Request, state: State, number: int, *, fetch: bool = True) -> Prepared:
-    """With `fetch` off, nothing is staged and the checks cover what is already there."""
+def assess_request(context: Context, request: Request, state: State, number: int) -> Assessment:
+    name = context.spec.name
+    company = Company(
+        alongside=request.alongside,
+        spares=set(request.spares),
+        neighbours={other for other in state.wanted if other != name and state.of(other).alongside},
+        take_over=request.take_over,
+        why=_why_restart(context, request, state.of(name)),
+    )
+    return assess(context.spec, context.facts, number, company)
+
+
+def _why_restart(context: Context, request: Request, deployment: Deployment) -> str:
+    with suppress(Refusal):
+        old = Record(deployment.current or 0)
+        if changed := differences(old.spec(), old.secrets(), context.spec, context.secrets):
+            return f"restarted for a change in {', '.join(changed)}"
+    asked = "--restart was given" if request.restart else "its ranks are not all running as they were launched"
+    return f"restarted because {request.reason or asked}"
+
+
+def prepare(context: Context, request: Request, state: State, number: int, lock: Lock | None) -> Prepared:
+    """Without the lock, nothing is staged and the checks cover what is already there."""
+    fetch = lock is not None
     began, deployment, replaying = time.monotonic(), state.of(context.spec.name), request.replays is not None
     known = context.spec.pins if replaying else known_pins(context.spec, deployment)
 
     def assessed() -> Assessment:
-        return assess(context.spec, context.facts, number, alongside=request.alongside, spares=set(request.spares))
+        return assess_request(context, request, state, number)
+
+    def stage() -> staging.Staged:
+        assert lock
+        with lock.lent_during_download():
+            return staging.stage(context, known, exact=replaying)
 
     def running_as(pins: Pins | None) -> bool:
         return fetch and not request.restart and pins is not None and is_running(with_pins(context, pins), deployment)
@@ -100,7 +132,7 @@ def prepare(context: Context, request: Request, state: State, number: int, *, fe
         return Prepared(context, assessed(), (), unchanged=True)
     staged: staging.Staged | None = None
     if running_as(known):
-        staged = staging.stage(context, known)
+        staged = stage()
         if running_as(staged.pins):
             context = with_running_loader(with_pins(context, staged.pins), deployment)
             return Prepared(context, assessed(), staged.findings, unchanged=True)
@@ -110,7 +142,7 @@ def prepare(context: Context, request: Request, state: State, number: int, *, fe
     refused = unwaivable or errors_in(waived(context.spec, [*findings, *assessment.plan.findings]))
     if fetch and not staged and not refused:
         try:
-            staged = staging.stage(context, known, exact=replaying)
+            staged = stage()
         except OrchestrateError as error:
             # The remaining checks still run, so that one pass reports everything.
             unwaivable.append(Finding.from_error(error))

@@ -6,8 +6,8 @@ from orchestrator.errors import OrchestrateError
 from orchestrator.findings import Finding
 from orchestrator.nodes.cluster import Cluster, try_each
 from orchestrator.nodes.facts import Facts, Instance
-from orchestrator.nodes.gather import gather
 from orchestrator.rollout.evict import run_stops
+from orchestrator.rollout.ownership import look_at
 from orchestrator.stale.stops import steps_for_ours
 
 
@@ -17,13 +17,15 @@ def remove_ranks(cluster: Cluster, facts: Facts, ranks: Iterable[Instance]) -> N
 
 def tear_down(cluster: Cluster, nodes: Iterable[str], deployment: str) -> list[Finding]:
     """Gives a warning for each node where something may be left."""
+    seen = look_at(cluster, nodes)
 
     def clear(node: str) -> None:
-        facts = gather(cluster[node], brief=True)
+        if not isinstance(facts := seen[node], Facts):
+            raise facts
         remove_ranks(cluster, facts, (rank for rank in facts.instances if rank.deployment == deployment))
 
     return [
         Finding(code="ranks_left", severity="warning", node=node, message=f"A rank may be left: {error.message}")
-        for node, error in try_each(dict.fromkeys(nodes), clear).items()
+        for node, error in try_each(seen, clear).items()
         if isinstance(error, OrchestrateError)
     ]

@@ -1,30 +1,34 @@
 """The process that carries out a recorded request while holding the lock, and restores what a failure displaced."""
 
+from collections.abc import Iterator
 from contextlib import suppress
 from datetime import UTC, datetime
 
-from orchestrator.config.inventory import Inventory
 from orchestrator.disk import state_dir
 from orchestrator.errors import OrchestrateError
+from orchestrator.findings import Finding
 from orchestrator.nodes.cluster import Cluster
 from orchestrator.records.events import Emit
+from orchestrator.records.journal import Journal
 from orchestrator.records.lock import Holder, Lock
 from orchestrator.records.report import Report, Restore, Trigger
 from orchestrator.records.state import load_state
 from orchestrator.records.store import Record, Request, create_record, prune
+from orchestrator.records.team import forget_old_keys, load_team
+from orchestrator.rollout import access
 from orchestrator.rollout.aftercare import notify
 from orchestrator.rollout.control import Control, listen_for_signals
+from orchestrator.rollout.differences import differences
 from orchestrator.rollout.phases import Rollout
 from orchestrator.rollout.reporting import save_report
+from orchestrator.text import Redactor
 
 
-def replay(
-    source: int, trigger: Trigger, failed: str, policy: Inventory, reason: str, *, restart: bool = False
-) -> Record:
-    """A record that relaunches `source`. What to keep and evict is the newest `policy`, not the one back then."""
-    old, state = Record(source), load_state()
+def replay(source: int, trigger: Trigger, latest: Record, reason: str, *, restart: bool = False) -> Record:
+    """A record that relaunches `source` in place of `latest`, with the team's present settings and key."""
+    old, state, failed = Record(source), load_state(), latest.spec().name
     spec = old.spec()
-    inventory = spec.inventory.model_copy(update={key: getattr(policy, key) for key in ("keep", "evict", "webhook")})
+    inventory, secrets = access.unattended(spec.inventory, load_team(), latest)
     request = Request(
         trigger=trigger,
         user="orchestrate",
@@ -35,8 +39,26 @@ def replay(
         alongside=state.of(spec.name).alongside,
         spares=tuple(name for name in state.wanted if name not in (failed, spec.name)),
         reason=reason,
+        notes=tuple(_model_changed(old, latest, trigger)),
     )
-    return create_record(request, spec.model_copy(update={"inventory": inventory}), old.secrets())
+    return create_record(request, spec.model_copy(update={"inventory": inventory}), old.secrets() | secrets)
+
+
+def _model_changed(old: Record, latest: Record, trigger: Trigger) -> Iterator[Finding]:
+    """Nobody watches an unattended launch, so it must say when clients get something else than before."""
+    before, now = latest.spec(), old.spec()
+    watched = trigger == "restore" and not latest.request().unattended
+    changed = (
+        differences(before, {}, now.model_copy(update={"inventory": before.inventory}), {})
+        if before.name == now.name
+        else ["the deployment"]
+    )
+    if changed and not watched:
+        message = (
+            f"The model changed: rollout {latest.number} of {before.name} ({before.recipe.model}) could not come back,"
+            f" so this is rollout {old.number} of {now.name} ({now.recipe.model}). They differ in {', '.join(changed)}."
+        )
+        yield Finding(code="model_changed", severity="warning", message=message)
 
 
 def carry_out(record: Record, lock: Lock, control: Control, also: Emit | None = None) -> Report:
@@ -58,7 +80,7 @@ def carry_out(record: Record, lock: Lock, control: Control, also: Emit | None = 
             break
         rollout.journal.note(f"restoring rollout {source}, the last good one")
         try:
-            again = replay(source, "restore", spec.name, spec.inventory, f"rollout {record.number} failed")
+            again = replay(source, "restore", record, f"rollout {record.number} failed")
             result = carry_out(again, lock, control, rollout.journal.emit)
         except OrchestrateError as error:
             result = record.bare_report("refused", error.message)
@@ -69,8 +91,41 @@ def carry_out(record: Record, lock: Lock, control: Control, also: Emit | None = 
     return report
 
 
+def _restart_with_the_new_key(record: Record, report: Report, lock: Lock, control: Control) -> None:
+    journal = Journal(record.events_file, Redactor(record.secrets().values()))
+    for name in access.outdated(load_state(), load_team()):
+        if control.requested:
+            break
+        journal.note(f"restarting {name} with the new key")
+        with suppress(OrchestrateError):
+            latest = Record(load_state().of(name).current or 0)
+            again = replay(latest.number, "repair", latest, "the API key was replaced")
+            result = carry_out(again, lock, control, journal.emit)
+            message = f"{name} was restarted with the new key, as rollout {result.number}: {result.summary}"
+            ended = Finding(
+                code="key_replaced", severity="info" if result.verdict == "ready" else "warning", message=message
+            )
+            report = report.model_copy(update={"findings": (*report.findings, ended)})
+    left = access.warnings(load_state(), load_team())
+    save_report(record, report.model_copy(update={"findings": (*report.findings, *left)}))
+
+
+def finish(record: Record, lock: Lock, control: Control) -> Report:
+    """Carries out a record, and all that must follow it."""
+    report = carry_out(record, lock, control)
+    if not lock.held:
+        return report
+    with suppress(OrchestrateError):
+        if record.request().rotate_key and report.verdict != "refused":
+            _restart_with_the_new_key(record, report, lock, control)
+        forget_old_keys(lock)
+        prune(load_state().needed_records)
+    return report
+
+
 def _next_step(report: Report, rollout: Rollout) -> str:
-    earlier = load_state().of(report.deployment).fallback
+    deployment = load_state().of(report.deployment)
+    earlier = [number for number in deployment.fallback if number != deployment.serving]
     if report.verdict == "inconclusive":
         return f"orchestrate check {report.deployment}"
     if report.verdict == "failed" and not rollout.owns_ranks:
@@ -98,6 +153,4 @@ def main(number: int, lock_descriptor: int) -> None:
     control, record = Control(), Record(number)
     listen_for_signals(control)
     with Lock(lock_descriptor) as lock:
-        carry_out(record, lock, control)
-        with suppress(OrchestrateError):
-            prune(load_state().needed_records)
+        finish(record, lock, control)

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from orchestrator.config.document import parse_document
 from orchestrator.config.inventory import Inventory, Keep
@@ -32,9 +33,12 @@ class Choices:
     api_key: str | None = None
     keep: Sequence[Service] = ()
     evict: Sequence[Service] = ()
+    earlier: Inventory | None = None
+    """Its other settings are carried over."""
 
 
 def render(hosts: Sequence[Host], wiring: Wiring, services: Sequence[Service], choices: Choices) -> str:
+    earlier = choices.earlier.model_dump(mode="json", exclude_defaults=True) if choices.earlier else {}
     lines = [_comment(f"{TOPOLOGIES[wiring.topology]}. Written by `orchestrate init`; edit it freely."), "version: 1"]
     if len({host.facts.user for host in hosts}) == 1:
         lines.append(f"user: {_scalar(hosts[0].facts.user)}")
@@ -53,9 +57,12 @@ def render(hosts: Sequence[Host], wiring: Wiring, services: Sequence[Service], c
     if services:
         lines += ["", "# Found running:", *(_comment(f"  {service}") for service in services)]
     lines += ["", "# Stopped without asking before every launch; never removed or disabled. `*` and `?` match."]
-    lines += _section("evict", listing(choices.evict))
+    lines += _section("evict", listing(choices.evict), earlier.pop("evict", {}))
     lines += ["", "# Never stopped. A model server under neither key is stopped only when it is in the way."]
-    lines += _section("keep", listing(choices.keep))
+    lines += _section("keep", listing(choices.keep), earlier.pop("keep", {}))
+    written = {line.partition(":")[0] for line in lines} | {"example", "user", "api_key"}
+    if rest := [f"{key}: {_flow(value)}" for key, value in earlier.items() if key not in written]:
+        lines += ["", *rest]
     return "\n".join(lines) + "\n"
 
 
@@ -64,14 +71,28 @@ def _node(host: Host, wiring: Wiring) -> Iterator[str]:
     about = ", ".join(filter(None, [*dict.fromkeys(gpu.name for gpu in facts.gpus or ()), facts.arch]))
     yield f"  - name: {_scalar(host.name)}  {_comment(about)}"
     yield f"    ssh: {_scalar(host.ssh)}"
-    if end := wiring.ends.get(host.name):
+    end = wiring.ends.get(host.name)
+    if host.interconnect and not (end and str(end.address.ip) == host.interconnect):
+        yield f"    interconnect: {_scalar(host.interconnect)}"
+    elif end:
         yield f"    interconnect: {end.address.ip}  {_comment(end.interface.name)}"
     elif wiring.topology != "single":
         yield "    # interconnect: give its address on a network that all the nodes share"
 
 
-def _section(key: str, names: Keep) -> list[str]:
-    entries = [f"  {kind}: [{', '.join(map(_scalar, listed))}]" for kind, listed in names if listed]
+def _flow(value: Any) -> str:
+    if isinstance(value, list):
+        return f"[{', '.join(map(_flow, value))}]"
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{_scalar(key)}: {_flow(inner)}" for key, inner in value.items()) + "}"
+    return _scalar(value) if isinstance(value, str) else json.dumps(value)
+
+
+def _section(key: str, names: Keep, earlier: dict[str, Any]) -> list[str]:
+    merged = earlier | {
+        kind: list(dict.fromkeys([*earlier.get(kind, ()), *listed])) for kind, listed in names if listed
+    }
+    entries = [f"  {kind}: {_flow(value)}" for kind, value in merged.items()]
     return [f"{key}:", *entries] if entries else [f"# {key}: {{containers: [], units: [], processes: []}}"]
 
 
@@ -88,5 +109,8 @@ def _comment(text: str) -> str:
 def save(path: Path, text: str) -> Inventory:
     """The file appears whole, and only if it loads."""
     inventory = inventory_from(parse_document(text, str(path)))
+    if path.is_file() and (old := path.read_bytes()) != text.encode():
+        # Its settings were carried over, but not its comments.
+        write_atomically(path.with_name(f"{path.name}.bak"), old)
     write_atomically(path, text.encode(), private=False)
     return inventory

@@ -24,6 +24,8 @@ class Host:
     """Its address that the login came in on."""
     model_counts: dict[str, int] = field(default_factory=dict)
     """By folder."""
+    interconnect: str | None = None
+    """The address that an earlier inventory gave it."""
 
     @property
     def name(self) -> str:

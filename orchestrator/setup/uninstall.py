@@ -22,8 +22,20 @@ from orchestrator.remote.root import AskPassword, run_as_root
 from orchestrator.stale.stops import steps_for_ours
 
 # Named one by one, because ORCHESTRATE_STATE may be a folder that holds other things too.
-_WORKING_FILES = ("ranks", "secrets", "cache", "checks", "pulls", "ssh", "versions", "reserve", "repair.sh", "lock")
-_RECORDS = ("records", "state.json")
+_WORKING_FILES = (
+    "ranks",
+    "secrets",
+    "cache",
+    "checks",
+    "pulls",
+    "head-id",
+    "ssh",
+    "versions",
+    "reserve",
+    "repair.sh",
+    "lock",
+)
+_RECORDS = ("records", "state.json", "state.copy.json")
 _RULES = (sudo.RULE_FILE, autostart.RULE)
 
 
@@ -93,6 +105,7 @@ def uninstall(
         head.call(cancel_pull)
         head.call(autostart.record_autostart, None, user)
     for node in found:
+        # What is left is another head's, or on a node that the head cannot reach.
         facts = gather(node.shell, brief=True)
         jobs = [steps_for_ours(facts, rank) for rank in facts.instances]
         _raise_if(node, node.shell.call("stop", deadline=300, jobs=jobs))

@@ -52,7 +52,7 @@ class Clearance:
 
 def decide(facts: Facts, needs: Needs, inventory: Inventory, superseded: Sequence[Instance]) -> Clearance:
     table, result = ProcessTable(facts), Clearance()
-    ours = {instance: _pids_of(table, instance) for instance in facts.instances}
+    ours = {instance: _pids_of(table, instance) for instance in (*facts.instances, *facts.foreign)}
     our_pids, our_containers = set().union(*ours.values()), {instance.handle for instance in ours}
     kept = list(_listed(table, inventory.keep))
     kept_pids = set().union(*(workload.pids for workload in kept))
@@ -116,6 +116,11 @@ def _pids_of(table: ProcessTable, instance: Instance) -> set[int]:
 
 def _matches(name: str, patterns: Sequence[str]) -> bool:
     return any(fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.service") for pattern in patterns)
+
+
+def is_kept(rank: Instance, keep: Keep) -> bool:
+    """A rank that is a plain process goes by the name that its container would have."""
+    return _matches(f"orchestrate-{rank.deployment}-{rank.rank}", keep.containers)
 
 
 def _listed(table: ProcessTable, names: Keep) -> Iterator[Workload]:

@@ -107,5 +107,7 @@ def steps_for(facts: Facts, workload: Workload) -> Steps:
 
 
 def steps_for_ours(facts: Facts, instance: Instance) -> Steps:
-    folder = runtimes.rank_folder(facts.state, instance.node, instance.deployment, instance.rank)
+    folder = runtimes.rank_folder(
+        facts.state, instance.labelled_node or instance.node, instance.deployment, instance.rank
+    )
     return runtimes.stop_steps(instance.runtime, instance.handle, folder)

@@ -114,7 +114,9 @@ def test_two_deployments_coexist_and_a_plain_up_replaces_them(lab):
     assert [one["state"] for one in run_json(lab, "status")["deployments"]] == ["running", "running"]
     assert codes(run_json(lab, "down", expect=2)) == ["ambiguous"]
     assert up(lab)["restarted"] is False and answers(lab, 8001)
-    assert len(up(lab, "small", "--restart")["stopped"]) == 3
+    assert len(up(lab, "small", "--restart")["stopped"]) == 1 and answers(lab)
+    run_json(lab, "down", "small")
+    assert len(up(lab, "small")["stopped"]) == 2
     assert containers(lab.worker) == {}
     assert [one["name"] for one in run_json(lab, "status")["deployments"]] == ["small"]
 

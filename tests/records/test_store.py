@@ -70,11 +70,10 @@ def test_pruning_spares_what_a_relaunch_needs(state, monkeypatch):
 )
 def test_a_file_that_cannot_be_read_is_named_and_costs_no_other(state, content, code):
     broken, sound = recorded(), recorded()
-    for path, read in ((broken.folder / "spec.json", broken.spec), (state / "state.json", load_state)):
-        path.write_text(content)
-        with pytest.raises(Damaged) as raised:
-            read()
-        assert raised.value.code == code and str(path) in raised.value.message and path.read_text() == content
+    (path := broken.folder / "spec.json").write_text(content)
+    with pytest.raises(Damaged) as raised:
+        broken.spec()
+    assert raised.value.code == code and str(path) in raised.value.message and path.read_text() == content
     assert sound.spec() == spec_for()
 
 
@@ -142,3 +141,12 @@ def test_a_newer_installs_keys_survive_a_change_of_the_state(state):
     change_deployment("chat", last_good=3)
     now = json.loads((state / "state.json").read_text())
     assert (now["later"], now["deployments"]["chat"]["newer"]) == ([1], {"a": None})
+
+
+def test_a_damaged_state_gives_way_to_its_copy_but_a_newer_one_is_refused(state):
+    change_deployment("chat", wanted=True)
+    (state / "state.json").write_text("")
+    assert load_state().wanted == ["chat"]
+    (state / "state.json").write_text('{"format": 99}')
+    with pytest.raises(Damaged, match="format 99"):
+        load_state()

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from orchestrator.findings import errors_in
 from orchestrator.nodes.facts import Listener
-from orchestrator.planning.assess import assess
+from orchestrator.planning.assess import Company, assess
 from orchestrator.stale.programs import server_kind, will_serve
 from orchestrator.stale.stops import steps_for
 from tests.hosts import MANAGER, Host, spec_for
@@ -26,7 +26,7 @@ def host():
 
 def assessed(host, *, alongside=False, recipe=None, **inventory):
     spec = spec_for(inventory=inventory, **{"args": {"gpu-memory-utilization": "0.1"}} | (recipe or {}))
-    return assess(spec, {"a": host.facts()}, 2, alongside=alongside)
+    return assess(spec, {"a": host.facts()}, 2, Company(alongside))
 
 
 def outcome(host, **options):
@@ -361,7 +361,7 @@ def test_our_own_deployments(host):
     host.ours("chat")
     assert outcome(host) == ["deployment small (a, rollout 1)", "deployment chat (a, rollout 1)"]
     assert outcome(host, alongside=True, evict={"containers": ["*"]}) == ["deployment chat (a, rollout 1)"]
-    spared = assess(spec_for(), {"a": host.facts()}, 2, spares={"small"})
+    spared = assess(spec_for(), {"a": host.facts()}, 2, Company(spares={"small"}))
     assert [old.deployment for old in spared.superseded] == ["chat"] and not spared.plan.findings
 
 

@@ -90,11 +90,11 @@ def rdma_devices() -> list[dict[str, Any]]:
 def supervised_ranks(folder: Path) -> list[dict[str, Any]]:
     return [
         {"folder": str(file.parent), **{name: read(file.parent / name) for name in ("labels", "pid", "status")}}
-        for file in sorted(folder.glob("*/labels"))
+        for file in sorted(folder.glob("*/*/labels"))
     ]
 
 
-def main(node: str, brief: bool) -> dict[str, Any]:
+def main(brief: bool) -> dict[str, Any]:
     """`brief` leaves out what only planning needs."""
     home = Path.home()
     state = Path(os.environ.get("ORCHESTRATE_STATE") or home / ".local/state/orchestrate").absolute()
@@ -142,5 +142,5 @@ def main(node: str, brief: bool) -> dict[str, Any]:
         "processes": processes(),
         "rdma": rdma_devices(),
         "rdma_files": Path("/dev/infiniband").exists(),
-        "supervised": supervised_ranks(state / "ranks" / node),
+        "supervised": supervised_ranks(state / "ranks"),
     }

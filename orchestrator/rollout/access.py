@@ -1,0 +1,46 @@
+"""Who may connect, and with what key. That is the newest intent, never part of what a rollout replays."""
+
+import ipaddress
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+
+from orchestrator.config.inventory import Inventory
+from orchestrator.errors import Refusal
+from orchestrator.findings import Finding
+from orchestrator.records.state import State
+from orchestrator.records.store import Record
+from orchestrator.records.team import Team
+
+
+def unattended(inventory: Inventory, team: Team, latest: Record) -> tuple[Inventory, dict[str, str]]:
+    """For a relaunch in place of `latest`. It may close a server further, but opens none that `latest` kept closed."""
+    then, secrets = latest.spec().inventory, latest.secrets()
+    now = team.applied_to(inventory)
+    listen = then.listen if ipaddress.ip_address(then.listen).is_loopback else now.listen
+    now = now.model_copy(update={"listen": listen, "api_key": now.api_key or then.api_key})
+    known = {now.api_key: team.key or secrets.get(then.api_key or "")}
+    with suppress(Refusal):
+        known[now.webhook] = Record(team.agreement.rollout).secrets().get(now.webhook or "")
+    return now, {name: value for name, value in known.items() if name and value}
+
+
+def outdated(state: State, team: Team) -> Mapping[str, str]:
+    """The deployments that let in someone other than the team now means to, each with what differs."""
+    found = {}
+    for name in state.wanted:
+        with suppress(Refusal):
+            record = Record(state.of(name).current or 0)
+            then = record.spec().inventory
+            if record.secrets().get(then.api_key or "", "") != team.key:
+                found[name] = "takes an earlier API key" if then.api_key else "asks for no API key"
+            elif then.listen != team.applied_to(then).listen:
+                found[name] = f"still listens on {then.listen}"
+    return found
+
+
+def warnings(state: State, team: Team) -> Iterator[Finding]:
+    for name, how in outdated(state, team).items():
+        deployment = state.of(name)
+        again = f"rollback {deployment.current}" if deployment.current == deployment.last_good else f"up {name}"
+        fix = f"To restart it with the present settings: `orchestrate {again}`"
+        yield Finding(code="access_outdated", severity="warning", message=f"{name} {how}.", fix=fix)

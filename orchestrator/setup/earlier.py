@@ -1,0 +1,46 @@
+"""What `init` must not lose: the settings of the file that it replaces, and those that a team has on the head."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from orchestrator.config.inventory import Inventory, Node
+from orchestrator.config.load import read_inventory
+from orchestrator.errors import Refusal
+from orchestrator.nodes.shell import Shell
+from orchestrator.operations.settle import join
+from orchestrator.records.store import Request
+from orchestrator.remote.head import connect
+from orchestrator.setup.hosts import Host
+
+
+def own_file(path: Path) -> Inventory | None:
+    with suppress(Refusal):
+        return read_inventory(path)
+    return None
+
+
+def in_force(
+    head: Host, shell: Shell, own: Inventory | None, request: Request, note: Callable[[str], None]
+) -> Inventory | None:
+    """A head that has never launched anything has none, and is left untouched."""
+    if shell.run(["test", "-e", f"{head.facts.state}/records"], deadline=20).status:
+        return None
+    alone = Inventory(version=1, nodes=(Node(name=head.name, ssh=head.ssh),))
+    with connect(alone, note) as connection:
+        return connection.call(join, own or alone, own is not None, request)
+
+
+def as_known(hosts: Sequence[Host], earlier: Inventory | None) -> list[Host]:
+    """A node keeps its name and its address on the link, since a change of either restarts what runs on it."""
+
+    def known(host: Host) -> Host:
+        for node in earlier.nodes if earlier else ():
+            linked = node.interconnect if node.interconnect and host.facts.interface_with(node.interconnect) else None
+            if linked or node.ssh == host.ssh or node.name == host.name:
+                return replace(host, facts=replace(host.facts, node=node.name), interconnect=linked)
+        return host
+
+    named = [known(host) for host in hosts]
+    return named if len({host.name for host in named}) == len(named) else list(hosts)
