@@ -53,6 +53,7 @@ def _plan_lines(planned: Plan) -> Iterator[str]:
     if planned.loader:
         yield f"load  {planned.loader}"
     yield from (f"stop  {stop.node}: {stop.kind} {stop.name} ({stop.reason})" for stop in planned.stops)
+    yield from (f"needs {model.kind} {model.name} ({model.how})" for model in planned.models)
     for copy in planned.copies:
         size = f", {gib(copy.size)}" if copy.size else ""
         yield f"copy  {copy.what} {copy.name}{size}: {copy.source} to {copy.node}"

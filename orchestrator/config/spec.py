@@ -12,6 +12,9 @@ from orchestrator.errors import Refusal
 from orchestrator.model import Value
 from orchestrator.text import authority
 
+PROJECTOR = ":projector"
+"""Among `Pins.others`, the one that came with the model and that no flag names."""
+
 
 class File(Value):
     base64: str
@@ -41,6 +44,8 @@ class Pins(Value):
     revision: str | None = None
     weights: dict[str, Weights] = {}
     """By node."""
+    others: dict[str, dict[str, Weights]] = added({})
+    """The models that flags name and that some node has, by name and node. They are no part of the fingerprint."""
 
 
 class Loading(Value):

@@ -7,6 +7,7 @@ from typing import Any
 
 from orchestrator.engines.flags import Args, Flags, argparse_words
 from orchestrator.engines.loaders import Loader
+from orchestrator.engines.model_flags import ModelFlag
 
 # Not a shell's `${name}` or a template's `{{name}}`.
 PLACEHOLDER = re.compile(r"(?<![${])\{([A-Za-z_][\w-]*)\}")
@@ -150,6 +151,12 @@ class Engine:
 
     weights: str = ""
     """`transformers` for a folder with a config and a tokenizer, or `gguf`."""
+    model_flags: tuple[ModelFlag, ...] = ()
+    """Those that name a draft, an adapter or the like, which is then staged or mounted."""
+    projector_flag: Callable[[Args], str] = lambda args: ""
+    """Takes the vision projector that lies beside a GGUF. Empty where these flags want none, or name their own."""
+    reads_consolidated: Callable[[Args, str], bool] = lambda args, model: False
+    """Of a repository that has its weights in Mistral's layout too, whether it loads those."""
     memory: Memory = Memory()
     loaders: tuple[Loader, ...] = ()
     """For `load: fast`, the quickest first. The trial's `loaders` answer names those that the image has."""

@@ -4,8 +4,9 @@ import re
 
 from orchestrator.engines import flags
 from orchestrator.engines.base import Api, Engine, Load, Memory, Programs, Seat
-from orchestrator.engines.flags import Flags, as_text, dashed
+from orchestrator.engines.flags import Args, Flags, as_text, dashed
 from orchestrator.engines.loaders import Loader, Situation, not_unified
+from orchestrator.engines.model_flags import ModelFlag
 
 # The flags that have a --no- form. Any other that is false is simply left out.
 _NEGATABLE = frozenset(
@@ -43,6 +44,15 @@ _LOADERS = (
     # What builds before `--load-mode` call it.
     Loader("direct-io", {"direct-io": True}, _against_direct_io),
 )
+
+
+def projector_flag(args: Args) -> str:
+    """It finds a projector itself only for a model that it downloads itself."""
+    named = {"mmproj", "-mm", "mmproj-url", "-mmu"} & args.keys()
+    refused = args.get("no-mmproj") or args.get("no-mmproj-auto") or args.get("mmproj-auto") is False
+    return "" if named or refused else "mmproj"
+
+
 _TRIAL = r"""
 if (($#)); then
     # Flags are read from the left, so the version is printed only if all of them were accepted.
@@ -89,6 +99,15 @@ _FLAGS = Flags(
     | dict.fromkeys(("model", "model-url", "hf-repo", "hf-file", "docker-repo"), flags.USE_MODEL),
     one_dash="short",
 )
+_MODEL_FLAGS = (
+    ModelFlag("draft", ("spec-draft-model", "model-draft", "-md"), takes_names=False),
+    ModelFlag("draft", ("spec-draft-hf", "hf-repo-draft", "-hfd", "-hfrd")),
+    ModelFlag("adapter", ("lora", "control-vector"), pattern="[^,]+", takes_names=False),
+    ModelFlag("adapter", ("lora-scaled", "control-vector-scaled"), pattern="([^,]+):[^,:]*", takes_names=False),
+    ModelFlag("projector", ("mmproj", "-mm"), takes_names=False),
+    ModelFlag("template", ("chat-template-file",), takes_names=False),
+    ModelFlag("extra", ("model-vocoder", "-mv"), takes_names=False),
+)
 _FIXES = {
     "garbage_output": "Check the GGUF file, then try without --cache-type-k, --cache-type-v and --flash-attn.",
     "reasoning_leaked": "Start llama-server with --jinja --reasoning-format deepseek, and the model's own template.",
@@ -114,6 +133,8 @@ ENGINE = Engine(
     name_separator=",",
     key_variable="LLAMA_API_KEY",
     weights="gguf",
+    model_flags=_MODEL_FLAGS,
+    projector_flag=projector_flag,
     memory=Memory(layers_flag="n-gpu-layers"),
     loaders=_LOADERS,
     loader_settings="(no-)?(mmap|direct-io)$|(load|lazy)-mode$|-(lm|lzm|n?dio)$|LLAMA_ARG_(NO_MMAP|MMAP|DIO|LOAD_MODE)$",

@@ -6,6 +6,7 @@ from orchestrator.engines import flags
 from orchestrator.engines.base import Api, Engine, Load, Memory, Programs, Said, Seat
 from orchestrator.engines.flags import Flags, argparse_words
 from orchestrator.engines.loaders import Loader, cannot_read_whole
+from orchestrator.engines.model_flags import AFTER_ITS_NAME, ModelFlag
 from orchestrator.text import authority
 
 _ROUTER_KEY_VARIABLE = "ORCHESTRATE_ROUTER_KEY"
@@ -101,6 +102,17 @@ _ROUTER_FLAGS = Flags(
     owned=flags.ALWAYS_OWNED | dict.fromkeys(("pd-disaggregation", "prefill", "decode", "worker-urls"), _USE_GROUPS),
     abbreviates=True,
 )
+_MODEL_FLAGS = (
+    ModelFlag(
+        "draft",
+        ("speculative-draft-model-path", "speculative-draft-model"),
+        revision="speculative-draft-model-revision",
+    ),
+    ModelFlag("adapter", ("lora-paths", "lora-path"), field="lora_path", pattern=AFTER_ITS_NAME),
+    ModelFlag("template", ("chat-template", "completion-template"), takes_names=False),
+    ModelFlag("tokenizer", ("tokenizer-path",)),
+)
+_ALWAYS_CONSOLIDATED = ("mistral-large-3", "mistral-small-4", "leanstral")
 _FIXES = {
     "reasoning_leaked": "Start SGLang with --reasoning-parser {reasoning_parser}.",
     "answer_in_reasoning": "{match}, and state the default for both with --default-chat-template-kwargs {as_seen}.",
@@ -129,6 +141,10 @@ ENGINE = Engine(
     router=Engine("router", router_command, flags=_ROUTER_FLAGS, key_variable=_ROUTER_KEY_VARIABLE, trial=router_trial),
     uses_torch=True,
     weights="transformers",
+    model_flags=_MODEL_FLAGS,
+    reads_consolidated=lambda args, model: (
+        args.get("load-format") == "mistral" or any(name in model.lower() for name in _ALWAYS_CONSOLIDATED)
+    ),
     memory=Memory("mem-fraction-static", allowed_gap=0.1),
     loaders=(_NO_MMAP,),
     loader_settings="load-format|weight-loader-|model-loader-extra-config|startup-weight-|weight-cache-|config$",

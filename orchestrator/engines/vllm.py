@@ -6,6 +6,7 @@ from orchestrator.engines import flags
 from orchestrator.engines.base import Api, Engine, Memory, Programs, Said, Seat
 from orchestrator.engines.flags import Flags, argparse_words
 from orchestrator.engines.loaders import Loader, Situation, cannot_read_whole, collects_everything, not_safetensors
+from orchestrator.engines.model_flags import AFTER_ITS_NAME, ModelFlag
 from orchestrator.text import GIB, gib
 
 # Every other boolean flag has a --no- form, and several default to on.
@@ -131,6 +132,15 @@ _FLAGS = Flags(
     by_expert="enable-expert-parallel: true",
     abbreviates=True,
 )
+_MODEL_FLAGS = (
+    ModelFlag("draft", ("speculative-config", "-sc"), field="model", revision="revision"),
+    ModelFlag("draft", ("spec-model", "speculative-model")),
+    ModelFlag("adapter", ("lora-modules",), field="path", pattern=AFTER_ITS_NAME),
+    ModelFlag("adapter", ("default-mm-loras",), field="*"),
+    ModelFlag("template", ("chat-template",), takes_names=False),
+    ModelFlag("config", ("hf-config-path", "generation-config")),
+    ModelFlag("tokenizer", ("tokenizer",), revision="tokenizer-revision"),
+)
 _FIXES = {
     "generation_hung": "Read every rank's log. CUDA graphs can deadlock across nodes: try --enforce-eager or a newer "
     "NCCL.",
@@ -160,6 +170,10 @@ ENGINE = Engine(
     runs_on_ray=True,
     uses_torch=True,
     weights="transformers",
+    model_flags=_MODEL_FLAGS,
+    reads_consolidated=lambda args, model: (
+        args.get("load-format", "auto") in ("auto", "mistral") and args.get("config-format") != "hf"
+    ),
     memory=Memory("gpu-memory-utilization", of_total=True, context_flag="max-model-len"),
     loaders=_LOADERS,
     loader_settings="load-format|safetensors-|model-loader-extra-config|config$",

@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from orchestrator.config.inventory import Inventory
+from orchestrator.config.models import other_models
 from orchestrator.config.secrets import read_secrets
 from orchestrator.config.spec import Spec
 from orchestrator.errors import Refusal
@@ -35,7 +36,8 @@ class Settled(NamedTuple):
 def secret_names(spec: Spec) -> list[str]:
     """What the head may need for this spec."""
     webhook = spec.inventory.webhook
-    hub = ["HF_TOKEN", "HF_ENDPOINT"] if spec.recipe.extra_models or not spec.recipe.model_is_path else []
+    fetches = not spec.recipe.model_is_path or any(named.on_hub for named in other_models(spec.recipe))
+    hub = ["HF_TOKEN", "HF_ENDPOINT"] if fetches else []
     return [*spec.secret_names, *hub, *([webhook] if webhook and "://" not in webhook else [])]
 
 

@@ -8,6 +8,7 @@ from orchestrator.config.spec import Spec
 from orchestrator.findings import Finding
 from orchestrator.nodes import sudo
 from orchestrator.nodes.facts import Facts, Instance
+from orchestrator.planning import models
 from orchestrator.planning.layout import Slot, lay_out
 from orchestrator.planning.plan import Plan
 from orchestrator.planning.ranks import plan_ranks, rendezvous_port
@@ -142,6 +143,7 @@ def _assess(spec: Spec, facts: Mapping[str, Facts], number: int, company: Compan
         endpoint=spec.endpoint,
         ranks=ranks,
         loader=spec.loader,
+        models=tuple(models.listed(spec)),
         mods=tuple(mod.name for mod in spec.mods),
         before=spec.recipe.before,
         after=spec.recipe.after,

@@ -3,6 +3,7 @@
 from typing import Literal
 
 from orchestrator.config.spec import Loading
+from orchestrator.engines.model_flags import Kind
 from orchestrator.findings import Finding
 from orchestrator.model import Value
 from orchestrator.nodes.facts import Runtime
@@ -51,6 +52,15 @@ class Copy(Value):
     size: int | None = None
 
 
+class Model(Value):
+    name: str
+    kind: Kind
+    flag: str = ""
+    """The key of `args` that names it."""
+    how: Literal["staged", "mounted", "supplied"]
+    """Fetched by its name; taken from a path on the nodes; or left for the image, a mod or a script to supply."""
+
+
 class Plan(Value):
     format: Literal[1] = 1
     deployment: str
@@ -62,6 +72,7 @@ class Plan(Value):
     """The first one serves."""
     loader: Loading | None = None
     """None unless the recipe has `load: fast`."""
+    models: tuple[Model, ...] = ()
     mods: tuple[str, ...] = ()
     before: tuple[str, ...] = ()
     """Both run in every rank before its command."""

@@ -3,20 +3,20 @@
 import hashlib
 import itertools
 import json
-import posixpath
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 
-from orchestrator.config.spec import Spec, Weights
+from orchestrator.config.models import HUB_IN_CONTAINER
+from orchestrator.config.spec import Spec
 from orchestrator.engines import environment, ray
 from orchestrator.engines.base import Seat
-from orchestrator.errors import Refusal
 from orchestrator.nodes import runtimes
 from orchestrator.nodes.facts import LABEL, Facts
 from orchestrator.nodes.gather import LABELS_FORMAT
-from orchestrator.planning import scripts
+from orchestrator.planning import models, scripts
 from orchestrator.planning.interconnect import Link, links
 from orchestrator.planning.layout import Slot, gpus_per_node
+from orchestrator.planning.models import on_node
 from orchestrator.planning.plan import Rank
 
 LOOPBACK = "127.0.0.1"
@@ -30,6 +30,7 @@ NO_RESTART_NEEDED = {"description", "ready", "waive", "hang_after"}
 
 def fingerprint(spec: Spec) -> str:
     """Changes whenever running ranks would have to be restarted to match the spec."""
+    spec = spec.model_copy(update={"pins": spec.pins.model_copy(update={"others": {}})})
     launched = {
         "recipe": spec.recipe.model_dump(mode="json", exclude=NO_RESTART_NEEDED, exclude_defaults=True),
         "nodes": [(node.name, node.interconnect) for node in spec.nodes],
@@ -54,10 +55,6 @@ def offline_facts(spec: Spec) -> dict[str, Facts]:
     }
 
 
-def on_node(path: str, facts: Facts) -> str:
-    return facts.home + path[1:] if path == "~" or path.startswith("~/") else path
-
-
 def plan_ranks(
     spec: Spec, slots: Sequence[Slot], facts: Mapping[str, Facts], taken_ports: Set[int], number: int
 ) -> tuple[Rank, ...]:
@@ -66,12 +63,6 @@ def plan_ranks(
     fabric = links(spec.nodes, facts) if len(spec.nodes) > 1 else {}
     builder = _Builder(spec, facts, seats, fabric, number)
     return tuple(map(builder.rank, slots, seats))
-
-
-def _weights(spec: Spec, facts: Facts) -> Weights:
-    """Before staging, the model is shown as the recipe names it."""
-    path = on_node(spec.recipe.model, facts)
-    return spec.pins.weights.get(facts.node) or Weights(path=path, mounts=(path,) if spec.recipe.model_is_path else ())
 
 
 def _folder(spec: Spec, slot: Slot, facts: Facts) -> str:
@@ -107,8 +98,8 @@ def _seats(spec: Spec, slots: Sequence[Slot], facts: Mapping[str, Facts], taken_
                 rendezvous_port=meeting,
                 host=host,
                 port=port,
-                model=_weights(spec, facts[slot.node]).path,
-                args=slot.args,
+                model=models.weights(spec, facts[slot.node]).path,
+                args=models.placed_args(spec, facts[slot.node], slot.args),
                 folder=runtimes.CONTAINER_FOLDER if recipe.container else _folder(spec, slot, facts[slot.node]),
                 has_key=bool(spec.inventory.api_key) and slot.role != "worker",
                 on_ray=recipe.ray is not None,
@@ -231,23 +222,11 @@ class _Builder:
         return command, ray_start, files
 
     def _mounts(self, facts: Facts, folder: str, cache: str) -> list[runtimes.Mount]:
-        own = _weights(self.spec, facts)
-        # Under Ray every worker opens the path that the head was given.
-        seen = _weights(self.spec, self.facts[self.spec.nodes[0].name]) if self.spec.recipe.ray else own
-        if not {facts.node, self.spec.nodes[0].name} <= self.spec.pins.weights.keys():
-            seen = own
-        if [posixpath.relpath(own.path, mount) for mount in own.mounts[:1]] != [
-            posixpath.relpath(seen.path, mount) for mount in seen.mounts[:1]
-        ]:
-            message = f"Ray needs the model laid out alike on every node, but {facts.node} has it at {own.path}."
-            raise Refusal(message, f"Keep it at {seen.path} there too.", code="weights_layout", node=facts.node)
         read_only = {
             runtimes.CONTAINER_FOLDER: folder,
             facts.hub: facts.hub,
-            # Community recipes and mods name this path outright.
-            "/root/.cache/huggingface/hub": facts.hub,
-            **{mount: mount for mount in own.mounts},
-            **dict(zip(seen.mounts, own.mounts, strict=False)),
+            HUB_IN_CONTAINER: facts.hub,
+            **models.mounts(self.spec, facts, self.facts[self.spec.nodes[0].name]),
             **{target: f"{folder}/patches/{index}" for index, target in enumerate(self.spec.patches)},
         }
         mounts = [runtimes.Mount(source, target, read_only=True) for target, source in read_only.items()]

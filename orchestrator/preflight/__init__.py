@@ -15,7 +15,7 @@ from orchestrator.preflight import host, model, network
 from orchestrator.preflight.engine import ask_engines
 from orchestrator.preflight.found import error, unknown
 from orchestrator.staging.holdings import Holdings, Place, read_holdings, surveyed_nodes
-from orchestrator.staging.models import ModelStaging
+from orchestrator.staging.models import stagings
 
 __all__ = ["check_launch", "check_nodes"]
 
@@ -80,7 +80,7 @@ def check_launch(
         holdings = holdings or read_holdings(context, pins, remember=False)
     except OrchestrateError as failure:
         return [unknown(failure.node, "the image and the weights", failure.message)]
-    models = [ModelStaging(context, want, held, pins) for want, held in holdings.models.items()]
+    models = stagings(context, holdings, pins)
     findings = [finding for staged in models for finding in staged.obstacles()]
     found = {node: models[0].place(node) for node in surveyed_nodes(context)}
     whole = {node: place for node, place in found.items() if place.whole}

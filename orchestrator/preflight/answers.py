@@ -80,6 +80,9 @@ def judge(rank: Rank, world: str, answers: Answers) -> Iterator[Finding]:
         yield _error("ray_missing", node, f"{world} has no Ray.")
     if (program := answers.get("missing", "ray")) != "ray":
         yield _error("command_not_found", node, f"{world} has no `{program}` on its PATH.")
+    if "no-path" in answers:
+        message = f"a flag names {answers['no-path']}, which is neither on a node nor in {world}."
+        yield error("weights_missing", node, message, "Correct `args`, or put it on one node; the others get a copy.")
     complaint = re.search(r"error(: invalid arg| while handling arg).*?(?=\s+usage:|$)", answers.get("failed", ""))
     if said := complaint[0] if complaint else answers.get("rejected"):
         is_unknown = re.match("unrecognized arguments|ambiguous option|error: invalid argument", said)

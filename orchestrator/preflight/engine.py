@@ -6,14 +6,16 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
+from orchestrator.config.models import other_models
+from orchestrator.config.spec import Spec
 from orchestrator.errors import OrchestrateError
 from orchestrator.findings import Finding, errors_in
 from orchestrator.nodes.cluster import each
 from orchestrator.nodes.runtimes import Mount
 from orchestrator.nodes.shell import Completed, script_source
 from orchestrator.planning.context import Context
+from orchestrator.planning.models import on_node, placed
 from orchestrator.planning.plan import Rank, Role
-from orchestrator.planning.ranks import on_node
 from orchestrator.preflight import answers, cache, loaders
 from orchestrator.preflight.found import error, unknown
 from orchestrator.preflight.trial import run_trial
@@ -59,11 +61,18 @@ def _same_ray(versions: Mapping[str, str]) -> Iterator[Finding]:
 
 def _without_absent_model(context: Context, rank: Rank) -> Rank:
     """Docker refuses to mount a folder that staging has yet to fill."""
-    path = on_node(context.spec.recipe.model, context.facts[rank.node])
-    options, mount = list(rank.docker_options), Mount(path, path, read_only=True).option()
-    if rank.node not in context.spec.pins.weights and mount in options:
-        del options[options.index(mount) - 1 : options.index(mount) + 1]
+    spec, options = context.spec, list(rank.docker_options)
+    staged = spec.pins.others | {spec.recipe.model: spec.pins.weights}
+    for name, weights in placed(spec, context.facts[rank.node]).items():
+        mount = Mount(weights.path, weights.path, read_only=True).option()
+        if rank.node not in staged.get(name, {}) and mount in options:
+            del options[options.index(mount) - 1 : options.index(mount) + 1]
     return rank.model_copy(update={"docker_options": tuple(options)})
+
+
+def _paths_of_no_node(spec: Spec) -> list[str]:
+    """The image, a volume, a mod or a script has to supply these."""
+    return [one.name for one in other_models(spec.recipe) if one.is_full_path and one.name not in spec.pins.others]
 
 
 def _question(context: Context, rank: Rank, program: str, place: Place | None, *, imports: bool) -> list[str]:
@@ -76,6 +85,7 @@ def _question(context: Context, rank: Rank, program: str, place: Place | None, *
     words = [*(recipe.container.entrypoint if recipe.container else ()), "bash", "-c", script, "examine"]
     words += [
         "\n".join(programs),
+        "\n".join(_paths_of_no_node(context.spec) if rank.role in ("head", "decode") else ()),
         "yes" if rank.gpus else "",
         architecture if re.fullmatch(r"[\w.-]{1,64}", architecture, re.ASCII) else "",
     ]

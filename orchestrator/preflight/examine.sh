@@ -1,16 +1,20 @@
-# Usage: examine.sh PROGRAMS GPUS ARCHITECTURE python SOURCE QUESTION
-#        examine.sh PROGRAMS GPUS ARCHITECTURE bash SCRIPT [COMMAND...]
+# Usage: examine.sh PROGRAMS PATHS GPUS ARCHITECTURE python SOURCE QUESTION
+#        examine.sh PROGRAMS PATHS GPUS ARCHITECTURE bash SCRIPT [COMMAND...]
 #
 # Runs in a rank's world, which may have no Python. Each answer is one tagged line.
 mapfile -t programs <<<"$1"
-gpus=$2 architecture=$3 kind=$4
-shift 4
+mapfile -t paths <<<"$2"
+gpus=$3 architecture=$4 kind=$5
+shift 5
 say() { printf '\norchestrate-check:%s %s\n' "$1" "${2//$'\n'/ }"; }
 say started
 
 if [[ $gpus ]] && command -v nvidia-smi >/dev/null && ! said=$(nvidia-smi -L 2>&1); then
     say no-gpu "$said"
 fi
+for path in "${paths[@]}"; do
+    [[ ! $path || -e ${path/#\~/$HOME} ]] || say no-path "$path"
+done
 for program in "${programs[@]}"; do
     command -v "$program" >/dev/null || { say missing "$program" && exit; }
 done

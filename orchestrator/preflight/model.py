@@ -3,28 +3,18 @@
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
 
+from orchestrator.config import sizing
+from orchestrator.config.sizing import Config
 from orchestrator.config.spec import Spec
-from orchestrator.engines.flags import Args
+from orchestrator.engines.flags import Args, Flags
 from orchestrator.findings import Finding
 from orchestrator.nodes.facts import Facts
 from orchestrator.planning.plan import Rank
 from orchestrator.preflight.found import error, unknown, warning
 from orchestrator.text import gib
 
-Config = Mapping[str, Any]
 _OFFLOADS = re.compile("offload|mmap|override-tensor|^-ot$|cpu-moe|^-n?cmoe$|^rpc$|lazy|^kt-", re.IGNORECASE)
-
-
-def _text_config(config: Config) -> Config:
-    nested = (config.get(key) for key in ("text_config", "llm_config", "language_config"))
-    return next((part for part in nested if isinstance(part, dict)), config)
-
-
-def _count(config: Config, key: str) -> int:
-    value = config.get(key)
-    return value if isinstance(value, int) and value > 0 else 0
 
 
 def _overridden(args: Args) -> bool:
@@ -32,16 +22,11 @@ def _overridden(args: Args) -> bool:
 
 
 def split(spec: Spec, args: Args, config: Config) -> Iterator[Finding]:
-    flags, text = spec.recipe.server.flags, _text_config(config)
+    flags = spec.recipe.server.flags
     size = flags.tensor_parallel_size(args)
     replicas = math.prod(flags.count(args, name) or 1 for name, switch in flags.folded_by.items() if args.get(switch))
     attention = max(size // replicas, 1)
-    heads = _count(text, "num_attention_heads")
-    kv_heads = 0 if text.get("kv_lora_rank") else _count(text, "num_key_value_heads")
-    odd = f"{heads} attention heads" if heads % attention else ""
-    if not odd and kv_heads % attention and attention % kv_heads:
-        odd = f"{kv_heads} key-value heads"
-    if odd:
+    if odd := sizing.odd_heads(config, attention):
         # Some patches pad the heads, and so does SGLang on a CPU.
         may_pad = _is_modified(spec) or _overridden(args) or args.get("device") == "cpu"
         message = f"{spec.recipe.model} has {odd}, which do not split {attention} ways."
@@ -52,7 +37,7 @@ def split(spec: Spec, args: Args, config: Config) -> Iterator[Finding]:
     blocks = quantization.get("weight_block_size") if isinstance(quantization, dict) else None
     block = blocks[0] if isinstance(blocks, list) and blocks and isinstance(blocks[0], int) else 0
     by_expert = flags.value(args, "enable-expert-parallel") or flags.count(args, "ep-size") > 1
-    width = _count(text, "moe_intermediate_size")
+    width = sizing.count(config, "moe_intermediate_size")
     if (
         flags.by_expert
         and block
@@ -127,8 +112,8 @@ def fit(
             "model_too_large", "", message, fix
         )
     elif memory.context_flag and not any(key.startswith("kv-cache-memory") for key in args):
-        tokens = _context_length(args.get(memory.context_flag), _text_config(config))
-        if (needed := tokens * kv_bytes_per_token(args, _text_config(config))) > allowed - size:
+        tokens = sizing.context_length(config, args.get(memory.context_flag))
+        if (needed := tokens * _kv_bytes_per_token(engine.flags, args, config)) > allowed - size:
             message = f"One request of {tokens} tokens needs about {gib(needed)} of KV cache; "
             message += f"the weights leave {gib(allowed - size)}."
             yield warning(
@@ -141,26 +126,8 @@ def fit(
         yield warning("memory_unbalanced", node, message, f"Stop what else runs on the GPU of {node}.")
 
 
-def _context_length(written: object, text: Config) -> int:
-    if written is None:
-        return _count(text, "max_position_embeddings")
-    match = re.fullmatch(r"([0-9]{1,10})([kKmM]?)", str(written))
-    return int(match[1]) * {"": 1, "k": 1000, "K": 1024, "m": 1000**2, "M": 1024**2}[match[2]] if match else 0
-
-
-def kv_bytes_per_token(args: Args, text: Config) -> int:
-    """Counts only layers with full attention, and is 0 for a design that it does not know."""
-    layers = _count(text, "num_hidden_layers") // (_count(text, "full_attention_interval") or 1)
-    if isinstance(kinds := text.get("layer_types"), list):
-        layers = kinds.count("full_attention")
-    elif any(re.search("hybrid|linear|mamba|compress|sliding_window$", key) and text[key] for key in text):
-        layers = layers if text.get("full_attention_interval") or text.get("use_sliding_window") is False else 0
-    heads = _count(text, "num_attention_heads") or 1
-    width = (
-        2
-        * (_count(text, "num_key_value_heads") or heads)
-        * (_count(text, "head_dim") or _count(text, "hidden_size") // heads)
-    )
-    if latent := _count(text, "kv_lora_rank"):
-        width = latent + _count(text, "qk_rope_head_dim")
-    return layers * width * (2 if args.get("kv-cache-dtype", "auto") in ("auto", "bfloat16", "float16") else 1)
+def _kv_bytes_per_token(flags: Flags, args: Args, config: Config) -> int:
+    """Over all of a server's GPUs, each of which must have room for its part of one request."""
+    each = sizing.kv_bytes_per_token(config, flags.tensor_parallel_size(args), args.get("kv-cache-dtype", "auto"))
+    sharing = math.prod(flags.count(args, name) or 1 for name in (*flags.sizes[1:2], "decode-context-parallel-size"))
+    return each * flags.parallel_size(args) // sharing

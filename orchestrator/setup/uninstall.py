@@ -5,6 +5,7 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 
 from orchestrator.config.inventory import Inventory, Node
+from orchestrator.config.models import other_models
 from orchestrator.errors import OrchestrateError, Refusal
 from orchestrator.nodes import sudo
 from orchestrator.nodes.cluster import each
@@ -64,6 +65,7 @@ def recorded_models() -> list[str]:
             spec = record.spec()
             if spec.pins.weights and record.report().verdict != "refused":
                 names.update(spec.recipe.extra_models, (spec.recipe.model,) if spec.pins.revision else ())
+                names.update(spec.pins.others.keys() & {one.name for one in other_models(spec.recipe) if one.on_hub})
     return sorted({name.partition(":")[0] for name in names})
 
 

@@ -4,13 +4,13 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from orchestrator.config.spec import Pins
+from orchestrator.config.spec import PROJECTOR, Pins
 from orchestrator.findings import Finding
 from orchestrator.planning.context import Context
 from orchestrator.planning.plan import Copy
 from orchestrator.staging.holdings import Holdings, Place, read_holdings
 from orchestrator.staging.images import ImageStaging, protect_images
-from orchestrator.staging.models import ModelStaging
+from orchestrator.staging.models import ModelStaging, stagings
 
 __all__ = ["Staged", "preview", "protect_images", "stage"]
 
@@ -34,18 +34,16 @@ def preview(context: Context, known: Pins | None) -> Staged:
     known = known or Pins()
     holdings = read_holdings(context, known, remember=False)
     image = ImageStaging(context, holdings.images, known) if holdings.images else None
-    models = [ModelStaging(context, want, held, known) for want, held in holdings.models.items()]
+    models = stagings(context, holdings, known)
     copies = [*(image.copies() if image else ()), *(copy for model in models for copy in model.copies())]
-    weights = models[0].weights(whole_only=True)
-    pins = Pins(images=image.ids if image else {}, revision=models[0].revision, weights=weights)
-    return Staged(pins, copies=copies, holdings=holdings, weights=models[0].whole_copy)
+    return Staged(_pins(image, models, whole_only=True), copies=copies, holdings=holdings, weights=models[0].whole_copy)
 
 
 def stage(context: Context, known: Pins | None, *, refresh: bool = False, exact: bool = False) -> Staged:
     """Keeps to `known` where it still can. `exact` refuses anything else, and `refresh` asks for the newest."""
     known = known or Pins()
     holdings = read_holdings(context, known, remember=True)
-    models = [ModelStaging(context, want, held, known) for want, held in holdings.models.items()]
+    models = stagings(context, holdings, known, exact=exact)
     findings = [finding for model in models for finding in model.prepare(refresh=refresh, exact=exact)]
     image = ImageStaging(context, holdings.images, known, exact=exact) if holdings.images else None
     began = time.monotonic()
@@ -53,6 +51,15 @@ def stage(context: Context, known: Pins | None, *, refresh: bool = False, exact:
     has_image = time.monotonic()
     for model in models:
         model.run()
-    weights = models[0].weights(whole_only=False)
-    pins = Pins(images=image.ids if image else {}, revision=models[0].revision, weights=weights)
+    pins = _pins(image, models, whole_only=False)
+    if exact and PROJECTOR not in known.others:
+        pins.others.pop(PROJECTOR, None)
     return Staged(pins, findings, (), holdings, models[0].whole_copy, has_image - began, time.monotonic() - has_image)
+
+
+def _pins(image: ImageStaging | None, models: Sequence[ModelStaging], *, whole_only: bool) -> Pins:
+    first, *rest = models
+    others = {model.name: model.weights(whole_only=whole_only) for model in rest}
+    others |= {PROJECTOR: projectors} if (projectors := first.projectors()) else {}
+    weights = first.weights(whole_only=whole_only)
+    return Pins(images=image.ids if image else {}, revision=first.revision, weights=weights, others=others)

@@ -7,7 +7,7 @@ from pathlib import PurePosixPath
 
 from orchestrator.config.spec import Pins, Weights
 from orchestrator.findings import Finding
-from orchestrator.nodes.scripts.weights import CONFIGS, TOKENIZER, WEIGHTS
+from orchestrator.nodes.scripts.weights import CONFIGS, NEVER_A_MODEL, TOKENIZER, WEIGHTS
 from orchestrator.staging.holdings import Holding, Place
 from orchestrator.staging.wants import Want
 
@@ -56,6 +56,9 @@ def _ran(known: Pins, node: str, place: Place) -> bool:
 
 def weights_at(want: Want, holding: Holding, where: Where) -> Weights:
     place = holding.at(where)
+    if want.file:
+        path = str(PurePosixPath(place.folder, want.file))
+        return Weights(path=path, mounts=(path,))
     file = place.shards[0] if want.gguf is not None and place.shards else ""
     if want.mounted or not place.files:
         return Weights(path=want.name if want.gguf else str(PurePosixPath(want.name, file)), mounts=())
@@ -68,6 +71,15 @@ def weights_at(want: Want, holding: Holding, where: Where) -> Weights:
     return Weights(path=str(PurePosixPath(place.folder, file)), mounts=(*inside, *outside))
 
 
+def projector_at(want: Want, holding: Holding, where: Where) -> Weights | None:
+    place = holding.at(where)
+    for name in (name for name in want.choose_files(place.files) if want.projector and name not in place.shards):
+        path = PurePosixPath(place.folder, name)
+        is_seen = any(map(path.is_relative_to, weights_at(want, holding, where).mounts))
+        return Weights(path=str(path), mounts=() if is_seen else (str(path),))
+    return None
+
+
 def to_copy(want: Want, files: Mapping[str, int], target: Place) -> list[str]:
     """The files that `target` lacks. One that every whole copy needs comes last, so no earlier state looks whole."""
     lacking = [name for name in files if name not in target.files]
@@ -77,11 +89,15 @@ def to_copy(want: Want, files: Mapping[str, int], target: Place) -> list[str]:
     essential = [
         *(name for name in lacking if no_config and name in CONFIGS and len(set(CONFIGS) & set(files)) == 1),
         *(name for name in lacking if name in target.missing),
-        *(name for name in lacking if "the weights" in target.missing and name.endswith(WEIGHTS)),
+        *(name for name in lacking if "the weights" in target.missing and _is_weights(name)),
         *(name for name in lacking if "a tokenizer" in target.missing and TOKENIZER.search(name)),
         *lacking,
     ]
     return [name for name in lacking if name != essential[0]] + essential[:1]
+
+
+def _is_weights(name: str) -> bool:
+    return name.endswith(WEIGHTS) and not NEVER_A_MODEL.search(name)
 
 
 def problems(want: Want, held: Held, where: Where, nodes: Sequence[str]) -> Iterator[Finding]:
@@ -112,7 +128,7 @@ def problems(want: Want, held: Held, where: Where, nodes: Sequence[str]) -> Iter
         message = (
             f"No node has a whole {want.name}: {node} lacks {lacks}." if best.files else f"No node has {want.name}."
         )
-        fix = "Correct `model`, or put the model on one node; it is copied to the others."
+        fix = f"Correct `{'args' if want.extra else 'model'}`, or put it on one node; it is copied to the others."
         yield Finding(code="weights_missing", severity="error", message=message, fix=fix)
 
 

@@ -14,7 +14,7 @@ from orchestrator.records.events import Event
 from orchestrator.records.lock import LONGEST_ROLLOUT_SECONDS, Lock
 from orchestrator.staging import choice, hub
 from orchestrator.staging.copying import copy
-from orchestrator.staging.holdings import Holding, Place, look_for_model
+from orchestrator.staging.holdings import Holding, Holdings, Place, look_for_model
 from orchestrator.staging.wants import Want
 from orchestrator.text import MIB, gib
 
@@ -30,6 +30,7 @@ class ModelStaging:
         self._head = context.spec.inventory.head.name
         self._nodes = [node.name for node in context.spec.nodes if node.name in held]
         self._listing: hub.Listing | None = None
+        self.name = want.name
         self.where = choice.choose(want, held, self._known)
 
     def place(self, node: str) -> Place:
@@ -66,6 +67,12 @@ class ModelStaging:
     def weights(self, *, whole_only: bool) -> dict[str, Weights]:
         nodes = [node for node in self._nodes if not whole_only or self.place(node).whole]
         return {n: choice.weights_at(self._want, self._held[n], self.where) for n in nodes if self.where is not None}
+
+    def projectors(self) -> dict[str, Weights]:
+        if self.where is None:
+            return {}
+        found = {node: choice.projector_at(self._want, self._held[node], self.where) for node in self._nodes}
+        return {node: projector for node, projector in found.items() if projector}
 
     def _targets(self) -> list[str]:
         """Two nodes may be one machine, which needs one copy."""
@@ -126,9 +133,8 @@ class ModelStaging:
 
     def _offer(self, source: str) -> hub.Listing:
         place = self.place(source)
-        names = place.shards if self._want.gguf is not None else place.files
-        if isinstance(self.where, str):
-            names = [*self._want.choose_files(place.files), *place.shards]
+        chosen = isinstance(self.where, str) or self._want.gguf is not None
+        names = [*self._want.choose_files(place.files), *place.shards] if chosen else place.files
         blobs = dict(place.blobs) if isinstance(self.where, str) else {}
         return hub.Listing(str(self.where), {name: place.files[name] for name in names}, blobs)
 
@@ -214,3 +220,15 @@ class ModelStaging:
                 done = self._context.cluster[node].run(["sh", "-c", _WRITE_REF, ref, commit], deadline=30)
                 if done.status and want.extra:
                     raise hub.not_writable(self._context.facts[node], at.repo.folder)
+
+
+def stagings(context: Context, holdings: Holdings, known: Pins, *, exact: bool = False) -> list[ModelStaging]:
+    def is_ours(want: Want, held: choice.Held) -> bool:
+        if exact:
+            # A replay takes what it had, and the first release staged nothing that only a flag names.
+            return want.name in (*known.others, *context.spec.recipe.extra_models)
+        # A path of which no node has anything may be the image's. The trial looks there.
+        return bool(want.repo) or any(at.at(0).files for at in held.values())
+
+    wanted = {want: held for want, held in holdings.models.items() if not want.extra or is_ours(want, held)}
+    return [ModelStaging(context, want, held, known) for want, held in wanted.items()]

@@ -189,6 +189,23 @@ def test_fit(size, recipe, staying, expected):
     assert verdicts(model.fit(spec, spec.recipe.args, ranks, facts, staying, config=DENSE, size=size * GIB)) == expected
 
 
+@pytest.mark.parametrize(
+    ("config", "args", "short"),
+    [
+        ({"kv_lora_rank": 512, "qk_rope_head_dim": 64}, {}, True),
+        ({"kv_lora_rank": 512, "qk_rope_head_dim": 64}, {"decode-context-parallel-size": "2"}, False),
+        ({"kv_lora_rank": 512, "qk_rope_head_dim": 64}, {"tensor-parallel-size": "1", "-pp": "2"}, False),
+        ({"num_key_value_heads": 1, "head_dim": 288}, {}, True),
+        ({"num_key_value_heads": 2, "head_dim": 144}, {}, False),
+    ],
+)
+def test_a_cache_that_every_rank_holds_whole_is_not_pooled(config, args, short):
+    """Each design needs 11.25 GiB for the request, and the weights leave 8 GiB on each of two nodes."""
+    spec, ranks, facts = planned(args={"max-model-len": "128K"} | args)
+    found = model.fit(spec, spec.recipe.args, ranks, facts, {}, config=DENSE | config, size=176 * GIB)
+    assert verdicts(found) == ["warning kv_cache_too_small"] * short
+
+
 KEYS = [*DENSE, *FP8, "text_config", "layer_types", "kv_lora_rank", "max_position_embeddings", "weight_block_size"]
 SCALARS = st.none() | st.booleans() | st.integers(-2, 99) | st.text(max_size=3)
 VALUES = st.recursive(

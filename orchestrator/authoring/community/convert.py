@@ -9,17 +9,19 @@ from orchestrator.authoring.community.arguments import Arguments, read_arguments
 from orchestrator.authoring.community.container import container_of, hooks_of, image_of
 from orchestrator.authoring.community.dialects import Rendered, render
 from orchestrator.authoring.community.generated import is_true
+from orchestrator.authoring.community.key_check import without_key_check
 from orchestrator.authoring.community.losses import report_losses
-from orchestrator.authoring.community.model import extra_models_of, model_of
+from orchestrator.authoring.community.model import HUB_HOME, THEIR_HUB_HOMES, extra_models_of, model_of
 from orchestrator.authoring.community.script import Call, find_call
 from orchestrator.authoring.community.shell import ShellError
 from orchestrator.authoring.community.source import Source
+from orchestrator.config.models import HUB_IN_CONTAINER, named_by_flags, through_volumes
 from orchestrator.config.tree import Map, Problem
 from orchestrator.engines import ENGINES
 from orchestrator.engines.flags import is_count
 
 _NO_LIMIT = 24 * 3600
-_THEIR_CACHE = "/cache/huggingface"
+_THEIR_CACHE, _ROOTS_CACHE = THEIR_HUB_HOMES
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,7 @@ def _convert(source: Source) -> Conversion:
     template.values |= {"port": port, "head_ip": "127.0.0.1", "head_host": "127.0.0.1"}
     template.values["base_url"] = f"http://127.0.0.1:{port}/v1"
     hooks, patches = hooks_of(source, "pre_exec", template)
+    call.prelude = without_key_check(call.prelude, arguments.owned.get("api-key"), rendered.env | call.env)
     before, entrypoint = _script(source, call, arguments, is_local)
     keys: dict[str, Any] = {
         "version": 1,
@@ -232,6 +235,10 @@ def _supply_what_sparkrun_did(source: Source, keys: dict[str, Any]) -> None:
         and re.search(rf"(?<![\w.]){_THEIR_CACHE}", text)
         and f":{_THEIR_CACHE}" not in repr(container["volumes"])
     ):
-        container["volumes"].append(f"~/.cache/huggingface:{_THEIR_CACHE}")
+        container["volumes"].append(f"{HUB_HOME}:{_THEIR_CACHE}")
         message = f"The recipe uses {_THEIR_CACHE}, where sparkrun mounts the Hugging Face cache; a volume does that."
         source.note("env", "import_access", message)
+    for path in (named.name for named in named_by_flags(ENGINES[keys["engine"]], keys["args"]) if container):
+        beside_the_hub = path.startswith(f"{_ROOTS_CACHE}/") and not path.startswith(HUB_IN_CONTAINER)
+        if beside_the_hub and not through_volumes(path, container["volumes"]):
+            container["volumes"].append(f"{path.replace(_ROOTS_CACHE, HUB_HOME, 1)}:{path}:ro")

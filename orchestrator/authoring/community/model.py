@@ -3,14 +3,17 @@
 import json
 import re
 from contextlib import suppress
-from pathlib import PurePosixPath
 from typing import Any
 
 from orchestrator.authoring.community.arguments import Arguments
 from orchestrator.authoring.community.shell import Word
 from orchestrator.authoring.community.source import Source
+from orchestrator.config.models import through_volumes
 from orchestrator.config.rules import HUB_NAME
 
+HUB_HOME = "~/.cache/huggingface"
+THEIR_HUB_HOMES = ("/cache/huggingface", "/root/.cache/huggingface")
+"""Where sparkrun and spark-vllm-docker mount that whole folder."""
 _SNAPSHOT = re.compile(r"/models--([\w.-]+?)--([\w.-]+)/snapshots/([0-9a-f]{7,40}\b)?")
 _QUANT = re.compile(r"((?:UD-)?(?:I?Q\d\w*|BF16|F16|F32|MXFP4\w*))(?:-\d+-of-\d+)?\.gguf", re.IGNORECASE)
 _MODEL_FLAGS = ("model", "model-path", "hf-repo")
@@ -57,13 +60,12 @@ def model_of(source: Source, arguments: Arguments, volumes: list[str]) -> tuple[
 
 
 def _on_the_node(path: str, volumes: list[str]) -> str | None:
-    for host, inside, *_ in sorted((volume.split(":") for volume in volumes), key=lambda parts: -len(parts[1])):
-        if host.startswith(("/", "~")) and path.startswith("/") and PurePosixPath(path).is_relative_to(inside):
-            return str(PurePosixPath(host) / PurePosixPath(path).relative_to(inside))
-    return None
+    outside = through_volumes(path, [*volumes, *(f"{HUB_HOME}:{inside}" for inside in THEIR_HUB_HOMES)]) or ""
+    return outside if outside.startswith(("/", "~")) else None
 
 
 def extra_models_of(source: Source, args: dict[str, Any], model: str) -> list[str]:
+    """Staging finds the drafts in the flags by itself. They are listed all the same, since fingerprints hold them."""
     found = [args.get(key) for key in ("speculative-config.model", "speculative-draft-model-path", "spec-model")]
     found += [args.get(key) for key in ("speculative-draft-model", "hf-repo-draft", "-hfd")]
     with suppress(KeyError, TypeError, ValueError, RecursionError):

@@ -19,6 +19,9 @@ WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
 CONFIGS = ("config.json", "params.json")
 TOKENIZER = re.compile(r"token(?!izer_config|s_map|s\.json)|vocab|tekken|\.model")
 PART = re.compile(r"-(\d+)-of-(\d+)(?=\.\w+$)")
+NEVER_A_MODEL = re.compile("mmproj|imatrix", re.IGNORECASE)
+# llama.cpp's marks for a draft that lies beside its model.
+DRAFT = re.compile(r"(mtp|eagle3|dflash|dspark)-[^/]*$")
 # By ggml type: the values in a block, and its bytes.
 GGML_BLOCKS = {
     0: (1, 4),
@@ -59,12 +62,26 @@ def all_parts(name: str) -> list[str]:
 def choose_gguf(names: Iterable[str], quant: str) -> list[str]:
     """The parts of the GGUF that `quant` names: a quantisation, a file, or nothing for Q4_K_M or the only one."""
     files = [name for name in names if name.endswith(".gguf")]
-    models = sorted({all_parts(name)[0] for name in files if not re.search("mmproj|imatrix", name, re.IGNORECASE)})
+    models = sorted({all_parts(name)[0] for name in files if not NEVER_A_MODEL.search(name)})
+    models = [name for name in models if not DRAFT.search(name)] or models
     if quant.endswith(".gguf"):
         return all_parts(quant) if set(all_parts(quant)) & set(files) else []
     named = re.compile(rf"(^|[-._/]){re.escape(quant or 'Q4_K_M')}[-./]", re.IGNORECASE)
     fitting = [name for name in models if named.search(name)] or (models if not quant and len(models) == 1 else [])
     return all_parts(min(fitting, key=len)) if fitting else []
+
+
+def choose_projector(names: Iterable[str], model: str) -> list[str]:
+    """Of those in the model's folder or above it, the nearest, and then the one whose precision is most like it."""
+
+    def bits(name: str) -> int:
+        found = re.findall(r"[-._](?:I?Q|B?F|MXFP)(\d+)", name, re.IGNORECASE)
+        return int(found[-1]) if found else 0
+
+    found = [Path(name) for name in names if "mmproj" in name and name.endswith(".gguf")]
+    near = [path for path in found if path.parent in Path(model).parents]
+    near.sort(key=lambda path: (-len(path.parts), abs(bits(path.name) - bits(model)), path))
+    return [str(path) for path in near[:1]]
 
 
 def safetensors_size(data: mmap.mmap) -> int:
@@ -222,6 +239,8 @@ def judge(folder: Path, names: list[str], want: dict[str, Any]) -> dict[str, Any
         shards = choose_gguf(names, want["gguf"])
     else:
         shards = choose_shards(folder, names, damaged) if "weights" in needs else []
+    if "consolidated" in needs and not any(name.startswith("consolidated") for name in names):
+        shards = []
     if "weights" in needs and not shards:
         missing.append("the weights")
     missing += [name for name in shards if name not in names]
@@ -259,6 +278,9 @@ def room(folder: Path) -> dict[str, Any]:
 def examine(folder: Path, want: dict[str, Any], memo: Path, remember: bool, in_cache: bool = False) -> dict[str, Any]:
     """Reads the headers only when a file has changed since the last time."""
     only = all_parts(want["gguf"]) if (want["gguf"] or "").endswith(".gguf") else None
+    if only and in_cache:
+        only += choose_projector(list_files(folder, None), only[0])
+    only = [want["file"]] if want.get("file") else only
     real = folder if in_cache else Path(os.path.realpath(folder))
     found = list_files(real, only and [*only, *(name + PARTIAL for name in only)])
     files = {name: stat for name, stat in found.items() if not name.endswith(PARTIAL)}
