@@ -1,5 +1,6 @@
 """The list of commands, and how any of them is loaded and fails."""
 
+from inspect import signature
 from pkgutil import resolve_name
 from typing import Annotated, Any
 
@@ -35,7 +36,7 @@ TASKS = {
     "Watch and test": {
         "status": ("status:status", "Show what runs, and what the probes last made of it."),
         "logs": ("logs:logs", "Print every rank's log."),
-        "check": ("deploy:check", "Probe the running deployment again, and record the result."),
+        "check": ("check:check", "Probe what runs again, and record the result."),
         "probe": ("probe:probe", "Check that any OpenAI-compatible server really works."),
     },
     "Look back": {
@@ -50,21 +51,32 @@ COMMANDS = {name: entry for commands in TASKS.values() for name, entry in comman
 _PLAIN: dict[str, Any] = {"rich_markup_mode": None, "pretty_exceptions_enable": False}
 
 
+def _takes_inventory(name: str) -> bool:
+    return name in COMMANDS and "inventory" in signature(resolve_name(f"{__package__}.{COMMANDS[name][0]}")).parameters
+
+
 # Typer keeps Click's classes private, so the overrides below take and give `Any`.
 class _Command(TyperCommand):
     def invoke(self, ctx: Any) -> None:
         """Turns any command's errors into a message and an exit code."""
-        from orchestrator.cli.output import fail  # It loads pydantic, which `--help` must not.
+        # These load pydantic, which `--help` must not.
+        from orchestrator.cli.output import fail
+        from orchestrator.cli.suggestions import Typed, suggesting_for
 
-        try:
-            super().invoke(ctx)
-        except KeyboardInterrupt:
-            raise typer.Exit(Exit.INTERRUPTED) from None
-        except BrokenPipeError:
-            raise
-        except (OrchestrateError, OSError) as raised:
-            error = raised if isinstance(raised, OrchestrateError) else OrchestrateError(str(raised), code="os_error")
-            fail(error, ctx.params.get("as_json", False))
+        given = ctx.params.get
+        with suggesting_for(
+            Typed(given("inventory"), given("recipe"), tuple(given("settings") or ()), _takes_inventory)
+        ):
+            try:
+                super().invoke(ctx)
+            except KeyboardInterrupt:
+                raise typer.Exit(Exit.INTERRUPTED) from None
+            except BrokenPipeError:
+                raise
+            except OrchestrateError as error:
+                fail(error, given("as_json", False))
+            except OSError as error:
+                fail(OrchestrateError(str(error), code="os_error"), given("as_json", False))
 
 
 class _LazyGroup(TyperGroup):

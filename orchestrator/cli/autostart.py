@@ -10,6 +10,7 @@ import typer
 from orchestrator.cli.connection import at_head, whoami, with_workers
 from orchestrator.cli.options import InventoryOption, Json, Yes
 from orchestrator.cli.output import Result, ask_sudo_password, can_ask, note, refuse_unless_agreed, show
+from orchestrator.config.values import parse_duration
 from orchestrator.records.lock import refuse_if_busy
 from orchestrator.recovery.autostart import RootChange, changes_to_turn_off, changes_to_turn_on, record_autostart
 from orchestrator.remote.head import Head
@@ -27,10 +28,22 @@ class Switched(Result):
     changes: list[RootChange]
 
 
+def _pause(given: str) -> float:
+    try:
+        seconds = float(str(parse_duration(str(given).strip())))
+    except ValueError as error:
+        raise typer.BadParameter(f"Give {error}.") from None
+    if seconds < 1:
+        raise typer.BadParameter("Give a second or more.")
+    return seconds
+
+
 def autostart(
     switch: Annotated[Switch, typer.Argument(metavar="on|off", show_default=False)],
     inventory: InventoryOption = None,
-    every: Annotated[int, typer.Option(min=1, metavar="SECONDS", help="The pause between looks.")] = 30,
+    every: Annotated[
+        float, typer.Option(parser=_pause, metavar="TIME", help="The pause between looks, as in 10s or 2m.")
+    ] = 30,
     yes: Yes = False,
     as_json: Json = False,
 ) -> None:

@@ -4,37 +4,59 @@ import getpass
 import hashlib
 import socket
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import TypeVar
 
 from orchestrator.cli.output import note
 from orchestrator.config.load import load_inventory
-from orchestrator.errors import Refusal
+from orchestrator.config.lookup import did_you_mean
+from orchestrator.errors import OrchestrateError, Refusal
 from orchestrator.records.report import Trigger
 from orchestrator.records.store import Request
 from orchestrator.remote.head import Head, connect
 
 Answer = TypeVar("Answer")
-ACCESS_CODES = ("ssh_denied", "host_key_unknown", "host_key_changed")
+_ACCESS_CODES = ("ssh_denied", "ssh_config", "host_key_unknown", "host_key_changed", "node_unreachable")
 
 
 @contextmanager
-def at_head(inventory: str | None) -> Iterator[Head]:
+def at_head(inventory: str | None, deployment: str | None = None) -> Iterator[Head]:
+    """`deployment` is a name that the user typed, and may have mistyped."""
     with connect(load_inventory(inventory), note) as head:
-        yield head
+        try:
+            yield head
+        except Refusal as refusal:
+            if deployment and refusal.code == "not_running":
+                refusal.fix = _meant(head, deployment) or refusal.fix
+            raise
+        if deployment and (guess := _meant(head, deployment)):
+            note(f"There is no deployment named {deployment}. {guess}")
+
+
+def _meant(head: Head, deployment: str) -> str:
+    from orchestrator.operations.history import deployments
+
+    with suppress(Refusal):
+        known = head.call(deployments, only_wanted=False)
+        return "" if deployment in known else did_you_mean(deployment, known)
+    return ""
 
 
 def with_workers(head: Head, call: Callable[[], Answer]) -> Answer:
     head.ensure_workers()
     try:
         return call()
-    except Refusal as refusal:
-        if refusal.code not in ACCESS_CODES:
+    except OrchestrateError as error:
+        if not regained(head, error.code, error.node):
             raise
-    head.ensure_workers(again=True)
     return call()
+
+
+def regained(head: Head, code: str, node: str) -> bool:
+    """Whether this was the head failing to log in to a worker, and it now can."""
+    return code in _ACCESS_CODES and bool(head.renew_access([node]))
 
 
 def whoami() -> str:

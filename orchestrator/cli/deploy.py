@@ -6,23 +6,16 @@ from typing import Annotated
 import typer
 
 from orchestrator.authoring.load import load_spec
-from orchestrator.cli.connection import ACCESS_CODES, at_head, new_request, with_workers
-from orchestrator.cli.following import finish, follow, own_secrets
-from orchestrator.cli.options import (
-    Alongside,
-    Deployment,
-    Detach,
-    InventoryOption,
-    Json,
-    RecipeArgument,
-    Settings,
-    TakeOver,
-    Yes,
-)
+from orchestrator.cli.connection import at_head, new_request, with_workers
+from orchestrator.cli.following import finish, own_secrets, roll_out
+from orchestrator.cli.options import Alongside, Detach, InventoryOption, Json, RecipeArgument, Settings, TakeOver, Yes
 from orchestrator.cli.output import Result, can_ask, note, refuse_unless_agreed, show, warn
+from orchestrator.cli.suggestions import remember_recipe
 from orchestrator.config.secrets import make_key, save_secret
 from orchestrator.config.spec import Spec
+from orchestrator.errors import Refusal
 from orchestrator.operations import submit
+from orchestrator.operations.background import ends_with_the_login
 from orchestrator.operations.settle import is_new_key
 from orchestrator.records.lock import current_holder
 from orchestrator.records.store import Request
@@ -93,12 +86,6 @@ def rollback(
         )
 
 
-def check(deployment: Deployment = None, inventory: InventoryOption = None, as_json: Json = False) -> None:
-    """Example: orchestrate check"""
-    with at_head(inventory) as head:
-        _roll_out(head, lambda: head.call(submit.start_check, deployment, new_request("check")), False, as_json)
-
-
 def _new_key(head: Head, name: str, own: str | None, yes: bool) -> str:
     """The user's own, if the head has never had it."""
     if not yes and can_ask():
@@ -129,13 +116,13 @@ def _approved(head: Head, spec: Spec, secrets: dict[str, str], request: Request)
 
 
 def _roll_out(head: Head, start: Callable[[], int], detach: bool, as_json: bool) -> None:
+    if problem := head.call(ends_with_the_login):
+        if detach:
+            raise Refusal(problem.message, problem.fix, code=problem.code)
+        warn([problem])
+    if not detach:
+        finish(head, roll_out(head, start), as_json)
     head.ensure_workers()
     number = start()
-    if detach:
-        show(Started(number=number), as_json, f"Rollout {number} has started. `orchestrate attach` follows it.")
-        return
-    report = follow(head, number)
-    if report.verdict == "refused" and report.findings[0].code in ACCESS_CODES and not head.is_this_machine:
-        head.ensure_workers(again=True)
-        report = follow(head, start())
-    finish(head, report, as_json)
+    remember_recipe()
+    show(Started(number=number), as_json, f"Rollout {number} has started. `orchestrate attach` follows it.")

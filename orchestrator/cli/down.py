@@ -25,7 +25,7 @@ def down(
     as_json: Json = False,
 ) -> None:
     """Example: orchestrate down qwen35-122b"""
-    with at_head(inventory) as head:
+    with at_head(inventory, deployment) as head:
         head.ensure_workers()
         stopped, problems = head.call(stop, head.inventory, deployment, everything, whoami(), take_over)
     warn(problems)

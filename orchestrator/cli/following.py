@@ -2,13 +2,16 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import NoReturn, TypeVar
-from urllib.parse import urlsplit
 
 import typer
 
-from orchestrator.cli.output import note, show
+from orchestrator.cli.connection import regained
+from orchestrator.cli.output import note, print_json, show
 from orchestrator.cli.progress import showing_progress
+from orchestrator.cli.reach import how_to_connect, with_curls_for_here
+from orchestrator.cli.suggestions import completed, remember_recipe
 from orchestrator.config.inventory import Inventory
 from orchestrator.config.secrets import read_secrets
 from orchestrator.config.spec import Spec
@@ -21,7 +24,6 @@ from orchestrator.records.events import Emit
 from orchestrator.records.files import save
 from orchestrator.records.report import Report
 from orchestrator.remote.head import Head
-from orchestrator.remote.here import endpoint_from_here
 from orchestrator.reports.outline import report_outline
 
 Ending = TypeVar("Ending")
@@ -41,34 +43,60 @@ def follow(head: Head, number: int) -> Report:
     return until_it_ends(f"rollout {number}", lambda emit: head.call(submit.follow, number, emit))
 
 
+def roll_out(head: Head, start: Callable[[], int]) -> Report:
+    """Starts a rollout and follows it. If the head had lost its way to a worker, that is renewed for a second try."""
+    head.ensure_workers()
+    report = follow(head, start())
+    cause = report.findings[0] if report.verdict == "refused" else None
+    return follow(head, start()) if cause and regained(head, cause.code, cause.node) else report
+
+
+class _LostTheHead(OrchestrateError):
+    exit_code = Exit.INTERRUPTED
+
+
 def until_it_ends(what: str, following: Callable[[Emit], Ending]) -> Ending:
     try:
         with showing_progress() as emit:
             return following(emit)
-    except (KeyboardInterrupt, NoAnswer) as reason:
-        lost = f"{reason.message}. " if isinstance(reason, NoAnswer) else ""
-        note(f"{lost}Detached; {what} goes on. `orchestrate attach` resumes, `orchestrate cancel` aborts.")
+    except KeyboardInterrupt:
+        note(f"Detached; {what} goes on. `orchestrate attach` resumes, `orchestrate cancel` aborts.")
         raise typer.Exit(Exit.INTERRUPTED) from None
+    except NoAnswer as lost:
+        message = f"{lost.message}. If only the link dropped, {what} goes on; if {lost.node} went down, it has ended."
+        fix = f"Once {lost.node} answers, `orchestrate attach` follows it or shows how it ended."
+        raise _LostTheHead(message, fix, code=lost.code, node=lost.node) from None
 
 
 def finish(head: Head, report: Report, as_json: bool) -> NoReturn:
-    show(report, as_json, page=report_outline(report, full=False))
-    if not head.is_this_machine:
-        _keep_copy(head.inventory, report)
-        _say_if_reachable(head, report)
-    raise typer.Exit(_EXITS.get(report.verdict, Exit.FAILED))
+    report = shown(head, report, quietly=as_json)
+    if as_json:
+        print_json(report)
+    raise typer.Exit(exit_code(report))
 
 
-def _keep_copy(inventory: Inventory, report: Report) -> None:
+def exit_code(report: Report) -> Exit:
+    return _EXITS.get(report.verdict, Exit.FAILED)
+
+
+def shown(head: Head, report: Report, *, quietly: bool) -> Report:
+    """Prints the short form, and gives the report with commands that work here."""
+    if report.endpoint:
+        remember_recipe()
+    copy = None if head.is_this_machine else _keep_copy(head.inventory, report)
+    report = completed(with_curls_for_here(head, report))
+    if not quietly:
+        show(report, False, page=report_outline(report, full=False))
+    if advice := how_to_connect(head, report):
+        note(advice)
+    if copy and report.verdict != "ready":
+        note(f"A copy of the report is in {copy}")
+    return report
+
+
+def _keep_copy(inventory: Inventory, report: Report) -> Path | None:
     path = state_dir() / "reports" / inventory.head.name / f"{report.number:06}.json"
     with suppress(OSError, OrchestrateError):
         save(path, report)
-        note(f"A copy of the report is in {path}")
-
-
-def _say_if_reachable(head: Head, report: Report) -> None:
-    port, node = urlsplit(report.endpoint).port, report.ranks[0].node if report.ranks else ""
-    if port and any(node == known.name for known in head.inventory.nodes):
-        url, reachable = endpoint_from_here(head.inventory, node, port)
-        fix = f"The inventory's `listen` is {head.inventory.listen}."
-        note(f"This machine reaches {url}/v1" if reachable else f"This machine cannot reach {url}/v1. {fix}")
+        return path
+    return None

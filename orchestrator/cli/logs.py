@@ -26,7 +26,10 @@ def logs(
     rollout: Annotated[int | None, typer.Option(help="The logs that this rollout saved.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object for each line.")] = False,
 ) -> None:
-    """Example: orchestrate logs -f -n 50"""
+    """With no name, those of every deployment.
+
+    Example: orchestrate logs -f -n 50
+    """
 
     def emit(event: Event) -> None:
         text = without_colours(event.text).splitlines()
@@ -37,7 +40,7 @@ def logs(
         elif text:
             say("\n".join(f"{event.subject} | {line}" for line in text))
 
-    with at_head(inventory) as head:
+    with at_head(inventory, deployment) as head:
         if rollout is None:
             head.ensure_workers()
             head.call(read_logs, head.inventory, deployment, lines, follow, emit)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Literal, NoReturn
 
 import typer
 
+from orchestrator.cli.suggestions import completed, completed_text
 from orchestrator.errors import Exit, OrchestrateError, Refusal
 from orchestrator.findings import Finding
 from orchestrator.model import Value
@@ -26,7 +27,7 @@ class Result(Value):
 
 
 class Judgement(Result):
-    verdict: Literal["passed", "refused", "failed", "no_failure"]
+    verdict: Literal["passed", "refused", "failed", "no_failure", "interrupted"]
     findings: list[Finding]
 
 
@@ -35,7 +36,7 @@ def say(text: str) -> None:
 
 
 def note(text: str) -> None:
-    print(printable(text), file=sys.stderr, flush=True)
+    print(printable(completed_text(text)), file=sys.stderr, flush=True)
 
 
 def print_json(*results: Value | Mapping[str, object], indent: int | None = 2) -> None:
@@ -47,14 +48,14 @@ def print_json(*results: Value | Mapping[str, object], indent: int | None = 2) -
 def show(result: Value, as_json: bool, *lines: str, page: "Sequence[Block]" = ()) -> None:
     """Prints the result as JSON, or for a person: the lines as they are, then the page laid out to fit."""
     if as_json:
-        print_json(result)
+        print_json(completed(result))
         return
     if lines:
-        say("\n".join(lines))
+        say(completed_text("\n".join(lines)))
     if page:
         from orchestrator.reports.terminal import Page  # Rich is slow to load, and most results need none of it.
 
-        console().print(Page(page))
+        console().print(Page(page, completed_text))
 
 
 def console(*, stderr: bool = False) -> "Console":
@@ -76,8 +77,8 @@ def warn(findings: Iterable[Finding]) -> None:
 
 def fail(error: OrchestrateError, as_json: bool) -> NoReturn:
     note(f"error: {error.message}" + (f"\nfix: {error.fix}" if error.fix else ""))
-    refused = error.exit_code == Exit.REFUSED
-    show(Judgement(verdict="refused" if refused else "failed", findings=[Finding.from_error(error)]), as_json)
+    verdict = {Exit.REFUSED: "refused", Exit.INTERRUPTED: "interrupted"}.get(error.exit_code, "failed")
+    show(Judgement.model_validate({"verdict": verdict, "findings": [Finding.from_error(error)]}), as_json)
     raise typer.Exit(error.exit_code) from None
 
 

@@ -12,7 +12,9 @@ from orchestrator.cli.following import own_secrets
 from orchestrator.cli.options import Alongside, InventoryOption, Json, OptionalRecipe, RecipeArgument, Settings
 from orchestrator.cli.output import Judgement, note, show
 from orchestrator.cli.progress import showing_progress
+from orchestrator.cli.suggestions import completed
 from orchestrator.config.load import load_inventory
+from orchestrator.config.spec import Spec
 from orchestrator.errors import Exit
 from orchestrator.findings import errors_in
 from orchestrator.operations import preview
@@ -28,6 +30,7 @@ def plan(
     settings: Settings = None,
     offline: Annotated[bool, typer.Option("--offline", help="Contact no host.")] = False,
     alongside: Alongside = False,
+    verbose: Annotated[bool, typer.Option("-v", "--verbose", help="Show each rank's options and variables.")] = False,
     as_json: Json = False,
 ) -> None:
     """Example: orchestrate plan qwen35-122b --offline -i two-sparks"""
@@ -39,8 +42,9 @@ def plan(
         request, secrets = new_request("up", alongside=alongside), own_secrets(spec)
         with connect(where, note) as head:
             planned = with_workers(head, lambda: head.call(preview.online_plan, spec, secrets, request, lambda _: None))
-    planned = planned.model_copy(update={"findings": (*planned.findings, *warnings)})
-    show(planned, as_json, *_plan_lines(planned), page=finding_items(planned.findings))
+    planned = completed(planned.model_copy(update={"findings": (*planned.findings, *warnings)}))
+    ranks = _whole_ranks(planned) if verbose or offline else _starts(planned, spec)
+    show(planned, as_json, *_plan_lines(planned), *ranks, page=finding_items(planned.findings))
     raise typer.Exit(Exit.REFUSED if errors_in(planned.findings) else Exit.DONE)
 
 
@@ -57,6 +61,17 @@ def _plan_lines(planned: Plan) -> Iterator[str]:
     for copy in planned.copies:
         size = f", {gib(copy.size)}" if copy.size else ""
         yield f"copy  {copy.what} {copy.name}{size}: {copy.source} to {copy.node}"
+
+
+def _starts(planned: Plan, spec: Spec) -> Iterator[str]:
+    for rank in () if planned.unchanged else planned.ranks:
+        what = rank.role if rank.name == rank.node else rank.name
+        yield f"start {rank.node}: {spec.recipe.server} {what}" + (f", in {spec.recipe.image}" if rank.image else "")
+    if not planned.unchanged:
+        yield "--verbose shows each rank's command, options and variables."
+
+
+def _whole_ranks(planned: Plan) -> Iterator[str]:
     for rank in planned.ranks:
         yield f"\n{rank.name} ({rank.role}{'' if rank.name == rank.node else f' on {rank.node}'})"
         # Labels and variables would drown the rest; the variables follow, and --json has it all.

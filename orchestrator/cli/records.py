@@ -7,7 +7,9 @@ import typer
 
 from orchestrator.cli.connection import at_head
 from orchestrator.cli.options import Deployment, InventoryOption, Json
-from orchestrator.cli.output import Result, say, show, warn
+from orchestrator.cli.output import Result, print_json, say, show, warn
+from orchestrator.cli.reach import with_curls_for_here
+from orchestrator.cli.suggestions import completed
 from orchestrator.errors import Refusal
 from orchestrator.findings import Finding
 from orchestrator.model import Value
@@ -45,7 +47,7 @@ def history(
     as_json: Json = False,
 ) -> None:
     """Example: orchestrate history -n 10"""
-    with at_head(inventory) as head:
+    with at_head(inventory, deployment) as head:
         reports, damaged = head.call(recorded.history, deployment, limit)
     warn(damaged)
     rows = [Row.model_validate(found, from_attributes=True) for found in reports]
@@ -64,11 +66,15 @@ def report(
         raise Refusal("Choose one of --markdown, --html and --json.", code="usage")
     with at_head(inventory) as head:
         found, damaged = head.call(recorded.report, number)
-    warn(damaged)
+        warn(damaged)
+        if as_json:
+            print_json(found)  # As it is stored, which is the same for every reader.
+            return
+        found = completed(with_curls_for_here(head, found))
     if html or markdown:
         say(render_html(found) if html else render_markdown(found))
     else:
-        show(found, as_json, page=report_outline(found, full=True))
+        show(found, False, page=report_outline(found, full=True))
 
 
 def diff(

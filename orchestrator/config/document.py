@@ -7,6 +7,7 @@ from pathlib import Path
 
 import yaml
 
+from orchestrator.config.lookup import similar_file
 from orchestrator.config.tree import Map, Text, Tree, bad_file, is_null, where_is
 from orchestrator.errors import Refusal
 from orchestrator.text import MIB
@@ -37,7 +38,9 @@ def read_document(path: Path, on_duplicate: OnDuplicate = refuse_duplicate) -> M
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
     except OSError as error:
-        raise bad_file(str(path), f"{error.strerror}.", "Give the path of a YAML file that you can read.") from None
+        guess = similar_file(path) if isinstance(error, FileNotFoundError) else ""
+        fix = guess or "Give the path of a YAML file that you can read."
+        raise bad_file(str(path), f"{error.strerror}.", fix) from None
     if len(data) > MAX_BYTES:
         raise bad_file(str(path), "The file is larger than the limit of 1 MiB.", "Move long text into a mod.")
     return parse_document(_decode(data, str(path)), str(path), on_duplicate)

@@ -63,13 +63,26 @@ def find(kind: Kind, name_or_path: str) -> Path:
         return path
     raise Refusal(
         f"There is no {noun} {name_or_path!r} in ./{kind}, in {config_dir() / kind} or among those shipped.",
-        did_you_mean(name, list(known)) or f"Give a path, or one of: {', '.join(known)}.",
+        did_you_mean(name, list(known)) or similar_file(path) or f"Give a path, or one of: {', '.join(known)}.",
         code=f"unknown_{noun}",
     )
 
 
+def similar_file(missing: Path) -> str:
+    """A suggestion from the folder that it would be in."""
+    beside = {path.stem: path for path in _files_in(missing.parent)}
+    close = _closest(missing.stem if missing.suffix.lower() in SUFFIXES else missing.name, list(beside))
+    return f"Did you mean `{beside[close]}`?" if close else ""
+
+
 def did_you_mean(word: str, choices: list[str]) -> str:
+    return f"Did you mean `{close}`?" if (close := _closest(word, choices)) else ""
+
+
+def _closest(word: str, choices: list[str]) -> str:
     from difflib import get_close_matches
 
-    close = get_close_matches(word.lower(), choices, n=1)
-    return f"Did you mean `{close[0]}`?" if close else ""
+    spelled = {choice.lower(): choice for choice in choices}
+    close = get_close_matches(word.lower(), spelled, n=1)
+    close = close or [choice for choice in spelled if len(word) > 2 and choice.startswith(word.lower())]
+    return spelled[close[0]] if close else ""

@@ -8,7 +8,9 @@ from orchestrator.findings import Finding
 from orchestrator.records.files import Damaged
 from orchestrator.records.lock import is_under_way, rollouts_under_way
 from orchestrator.records.report import Report
+from orchestrator.records.state import load_state
 from orchestrator.records.store import Record, newest_first
+from orchestrator.records.team import key_file
 from orchestrator.reports.diff import Diff, diff_rollouts
 
 
@@ -58,3 +60,13 @@ def report(number: int | None) -> tuple[Report, list[Finding]]:
 
 def diff(first: int, second: int) -> Diff:
     return diff_rollouts(_numbered(first), Record(first).spec(), _numbered(second), Record(second).spec())
+
+
+def deployments(*, only_wanted: bool) -> list[str]:
+    state = load_state()
+    return state.wanted if only_wanted else list(state.deployments)
+
+
+def where_it_serves(number: int) -> tuple[int, str | None]:
+    """A rollout's port, and the file that holds the API key, if the head has one."""
+    return Record(number).spec().recipe.port, str(key_file()) if key_file().exists() else None

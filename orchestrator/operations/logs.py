@@ -22,8 +22,7 @@ def logs(inventory: Inventory, name: str | None, lines: int | None, follow: bool
     with Cluster(inventory, state_dir()) as cluster:
         seen = look_at(cluster, (node.name for node in inventory.nodes))
         ranks = [instance for instance in instances_in(seen) if name in (None, instance.deployment)]
-        if len(names := sorted({rank.deployment for rank in ranks})) > 1:
-            raise Refusal(f"Several deployments run: {', '.join(names)}.", "Name one.", code="ambiguous")
+        several = len({rank.deployment for rank in ranks}) > 1
         for node, facts in seen.items():
             if isinstance(facts, OrchestrateError):
                 emit(Event(kind="note", subject=node, text=facts.message))
@@ -32,12 +31,13 @@ def logs(inventory: Inventory, name: str | None, lines: int | None, follow: bool
             shell, redact = cluster[rank.node], redactor_for(rank, ())
             command = runtimes.log_command(rank.runtime, rank.handle, follow=follow, lines=lines)
             endless = read_log(shell.follow(command), redact, threading.Event()) if follow else None
+            subject = f"{rank.deployment}/{rank.rank}" if several else rank.rank
             for block in endless or read_log_within(shell, command, redact, 600):
-                emit(Event(kind="log", subject=rank.rank, text=block))
+                emit(Event(kind="log", subject=subject, text=block))
 
         if follow:
             each(ranks, show)
-        for rank in () if follow else ranks:
+        for rank in () if follow else sorted(ranks, key=lambda rank: rank.deployment):
             show(rank)
     if not ranks:
         record = _newest_with_logs(name)

@@ -59,6 +59,8 @@ def units(
 [Unit]
 Description=Bring back what orchestrate deployed
 After=network.target docker.service
+# Looks a second apart would pass for a service that keeps crashing.
+StartLimitIntervalSec=0
 
 [Service]
 # Not oneshot: a load of many minutes must not hold up the boot.
@@ -77,7 +79,7 @@ Description=Look after what orchestrate deployed
 
 [Timer]
 OnActiveSec=1
-OnUnitInactiveSec={every:g}
+OnUnitInactiveSec={every:.0f}
 AccuracySec=1
 
 [Install]

@@ -28,7 +28,8 @@ class Caller(Protocol):
     ) -> Result: ...
 
 
-def arrange(head: Caller, described: Mapping[Node, str]) -> None:
+def arrange(head: Caller, described: Mapping[Node, str], *, failed: bool) -> list[str]:
+    """Gives the workers that the head can log in to. `failed` says that it has just tried them all in vain."""
     inventory = head.inventory
     with ExitStack() as opened:
 
@@ -38,18 +39,19 @@ def arrange(head: Caller, described: Mapping[Node, str]) -> None:
 
         visits = try_each(described, visit)
         expected = {node.name: seen[1]["who"] for node, seen in visits.items() if isinstance(seen, tuple)}
-        by_name = {node.name: text for node, text in described.items()}
+        by_name = {node.name: text for node, text in described.items() if node.name in expected or not failed}
         reached = head.call(routes.use_existing, inventory, by_name, expected)
         for node, seen in visits.items():
             if node.name in reached:
                 continue
             if isinstance(seen, Refusal):
                 head.note(f"The head cannot log in to {node.name}, nor can this machine: {seen.message} {seen.fix}")
-            elif isinstance(seen, tuple):
-                _authorize(head, node, described[node], *seen)
+            elif isinstance(seen, tuple) and _authorize(head, node, described[node], *seen):
+                reached.append(node.name)
+    return reached
 
 
-def _authorize(head: Caller, node: Node, description: str, shell: Shell, login: Mapping[str, Any]) -> None:
+def _authorize(head: Caller, node: Node, description: str, shell: Shell, login: Mapping[str, Any]) -> bool:
     name = head.inventory.head.name
     key = head.call(routes.dedicated_key)
     try:
@@ -59,7 +61,7 @@ def _authorize(head: Caller, node: Node, description: str, shell: Shell, login: 
             if added:
                 head.note(f"Added {name}'s dedicated key to ~/.ssh/authorized_keys of {worker.user} on {node.name}.")
             head.note(f"{name} now reaches {node.name} at {host}, with its host key pinned.")
-            return
+            return True
         if added:
             shell.call("login", deadline=20, revoke=key)
         head.note(f"{name} cannot log in to {node.name} at any of its addresses. Check the network between them.")
@@ -67,6 +69,7 @@ def _authorize(head: Caller, node: Node, description: str, shell: Shell, login: 
         if error.node != node.name:
             raise
         head.note(f"{name} could not be given access to {node.name}: {error.message}")
+    return False
 
 
 def _describe(shell: Shell, login: Mapping[str, Any]) -> routes.Worker:

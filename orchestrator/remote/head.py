@@ -2,7 +2,7 @@
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from typing import ParamSpec, TypeVar, cast
 
@@ -33,6 +33,7 @@ class Head(ABC):
     def __init__(self, inventory: Inventory, note: Note) -> None:
         self.inventory, self.note = inventory, note
         self._ensured = False
+        self._tried: set[Node] = set()
 
     @abstractmethod
     def call(
@@ -46,17 +47,29 @@ class Head(ABC):
     @abstractmethod
     def _arranged_workers(self) -> Mapping[str, str]: ...
 
-    def ensure_workers(self, *, again: bool = False) -> None:
+    def ensure_workers(self) -> None:
         """Lets the head log in to the workers. One that cannot be reached is left for the caller to find."""
-        if self._ensured and not again:
-            return
-        self._ensured = True
-        arranged = {} if again else self._arranged_workers()
-        described = {node: self._describe(node) for node in self.inventory.nodes[1:] if node.ssh}
-        if pending := {node: text for node, text in described.items() if arranged.get(node.name) != text}:
-            from orchestrator.remote.access import arrange
+        if not self._ensured:
+            self._ensured = True
+            arranged = self._arranged_workers()
+            self._arrange([node for node in self._workers if arranged.get(node.name) != self._describe(node)], False)
 
-            arrange(self, pending)
+    def renew_access(self, names: Sequence[str]) -> list[str]:
+        """Of these nodes, which the head failed to log in to, the workers that it now can."""
+        return self._arrange([node for node in self._workers if node.name in names], True)
+
+    @property
+    def _workers(self) -> list[Node]:
+        return [node for node in self.inventory.nodes[1:] if node.ssh and node not in self._tried]
+
+    def _arrange(self, nodes: Sequence[Node], failed: bool) -> list[str]:
+        """A command tries each worker once, so that one that is off costs one wait."""
+        if not nodes:
+            return []
+        from orchestrator.remote.access import arrange
+
+        self._tried.update(nodes)
+        return arrange(self, {node: self._describe(node) for node in nodes}, failed=failed)
 
     def _describe(self, node: Node) -> str:
         return f"format 1: {self.inventory.user} {node.ssh} {node.interconnect}\n"

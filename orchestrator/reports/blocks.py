@@ -3,6 +3,7 @@
 Every string in a block is untrusted, and each renderer makes it safe in its own way.
 """
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -92,3 +93,9 @@ Block = str | Command | Headline | Fields | Table | Timeline | Item | Section
 
 def plain(cell: Cell) -> str:
     return cell if isinstance(cell, str) else cell.text
+
+
+def spans(prose: str) -> list[str | Verbatim]:
+    """Our messages put code in backticks."""
+    parts = re.split(r"(?<!`)`([^`\s](?:[^`\n]*[^`\s])?)`(?!`)", prose)
+    return [Verbatim(part) if index % 2 else part for index, part in enumerate(parts) if part]

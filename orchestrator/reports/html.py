@@ -8,6 +8,7 @@ from jinja2 import Environment, StrictUndefined
 from markupsafe import Markup
 
 from orchestrator.records.report import Report
+from orchestrator.reports.blocks import spans
 from orchestrator.reports.outline import report_outline
 from orchestrator.text import duration, printable
 
@@ -16,7 +17,7 @@ def render_html(report: Report) -> str:
     folder = files(__package__)
     style = (folder / "page.css").read_text(encoding="utf-8")
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
-    environment.filters |= {"duration": duration, "kind": lambda block: type(block).__name__}
+    environment.filters |= {"duration": duration, "spans": spans, "kind": lambda block: type(block).__name__}
     page = environment.from_string((folder / "page.html").read_text(encoding="utf-8")).render(
         report=report,
         blocks=report_outline(report, full=True),

@@ -17,6 +17,7 @@ from orchestrator.reports.blocks import (
     Timeline,
     Verbatim,
     plain,
+    spans,
 )
 from orchestrator.reports.outline import report_outline
 from orchestrator.text import duration, printable
@@ -47,8 +48,8 @@ def _paragraphs(blocks: Iterable[Block]) -> Iterator[str]:
             case Table(header, rows):
                 yield _table(header, rows)
             case Timeline():
-                spans = [(one.name, one.rank, duration(one.start), duration(one.seconds)) for one, _, _ in block.bars()]
-                yield _table(("Phase", "Rank", "Began at", "Took"), spans)
+                rows = [(one.name, one.rank, duration(one.start), duration(one.seconds)) for one, _, _ in block.bars()]
+                yield _table(("Phase", "Rank", "Began at", "Took"), rows)
             case Command(text):
                 yield _fenced(text, "sh")
             case _:
@@ -65,21 +66,29 @@ def _field(label: str, cell: Cell) -> str:
 def _table(header: Sequence[str], rows: Iterable[Sequence[Cell]]) -> str:
     def cell(value: Cell) -> str:
         # A table is split at bars before code spans are read, so a cell that holds one is escaped as prose.
-        return _inline(plain(value) if "|" in plain(value) else value)
+        return _escaped(_one_line(plain(value))) if "|" in plain(value) else _inline(value)
 
     lines = [map(cell, header), ["---"] * len(header), *(map(cell, row) for row in rows)]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
 def _inline(cell: Cell) -> str:
-    text = " ".join(printable(plain(cell)).split())
+    text = _one_line(plain(cell))
     if isinstance(cell, Badge):
         return f"**{text}**"
     if isinstance(cell, str) or not text:
-        return _LIST_NUMBER.sub(r"\1\\\2", _MARKUP.sub(r"\\\g<0>", text))
+        return "".join(_escaped(span) if isinstance(span, str) else f"`{span.text}`" for span in spans(text))
     text = printable(cell.text).replace("\n", " ")
     ticks, gap = _ticks(text, 1), " " if "`" in text else ""
     return ticks + gap + text + gap + ticks
+
+
+def _one_line(text: str) -> str:
+    return " ".join(printable(text).split())
+
+
+def _escaped(prose: str) -> str:
+    return _LIST_NUMBER.sub(r"\1\\\2", _MARKUP.sub(r"\\\g<0>", prose))
 
 
 def _fenced(text: str, language: str = "text") -> str:

@@ -1,11 +1,11 @@
 """What a report says and in which order, written once for every renderer."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
 
 from orchestrator.findings import Finding
-from orchestrator.records.report import Report
+from orchestrator.records.report import Report, Stopped
 from orchestrator.reports.blocks import (
     Badge,
     Block,
@@ -42,9 +42,14 @@ def report_outline(report: Report, *, full: bool) -> list[Block]:
         Item(badge(one.verdict), f"{one.deployment}, from rollout {one.source}, as rollout {one.number}", [one.summary])
         for one in report.restores
     ]
-    return [
+    top: list[Block] = [
         Headline(badge(report.verdict), title, report.summary),
         *([Fields([("Endpoint", Verbatim(report.endpoint))])] if serving and report.endpoint else []),
+    ]
+    if report.verdict == "ready" and not full:
+        return [*top, *_warnings(report), f"`orchestrate report {report.number}` has the rest."]
+    return [
+        *top,
         *_section("Findings", finding_items(report.findings)),
         *_section("Stopped", _stopped(report)),
         *_section("Memory available", _memory(report)),
@@ -55,6 +60,13 @@ def report_outline(report: Report, *, full: bool) -> list[Block]:
         *_section("Restored", restores),
         *_section("Next", [Command(report.next_step)] if report.next_step else []),
     ]
+
+
+def _warnings(report: Report) -> Iterator[Block]:
+    for finding in report.findings:
+        if finding.severity != "info":
+            said = f"{finding.message} ({finding.code}{f' on {finding.node}' if finding.node else ''})"
+            yield Fields([(finding.severity.capitalize().ljust(len("Endpoint")), said), ("", finding.fix)])
 
 
 def readiness_outline(readiness: Readiness, *, full: bool) -> list[Block]:
@@ -114,11 +126,22 @@ def _stopped(report: Report) -> list[Block]:
     return [
         Item(
             None,
-            f"{one.name} ({one.kind} on {one.node})",
+            _stopped_title(one),
             [Fields([("Why", one.reason), ("Restart", Command(one.restart) if one.restart else "not possible")])],
         )
         for one in report.stopped
     ]
+
+
+def _stopped_title(stopped: Stopped) -> str:
+    """A unit's or a deployment's name may end in a detail in brackets."""
+    name, _, detail = stopped.name.removesuffix(")").partition(" (")
+    if stopped.kind == "unit" and detail:
+        return f"The unit {name} on {stopped.node}, with its {detail}"
+    if stopped.kind == "deployment" and detail:
+        rank, _, rollout = detail.rpartition(", ")
+        return f"{name}{'' if rank in ('', stopped.node) else f' {rank}'} on {stopped.node}, from {rollout}"
+    return f"The {stopped.kind} {stopped.name} on {stopped.node}"
 
 
 def _memory(report: Report) -> list[Block]:

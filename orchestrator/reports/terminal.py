@@ -4,7 +4,7 @@ Lines are laid out here and not by Rich's tables, which pad to their width and c
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from rich.cells import cell_len
@@ -24,21 +24,26 @@ from orchestrator.reports.blocks import (
     Timeline,
     Verbatim,
     plain,
+    spans,
 )
 from orchestrator.text import duration, printable
 
 _STYLES = {"good": "bold green", "bad": "bold red", "warn": "bold yellow", "quiet": "bold blue"}
 _NARROWEST_COLUMN = 18
 _LONGEST_BAR = 40
+# Rich breaks lines at a no-break space too. This is a code point that Unicode sets aside for such inner use.
+_NO_BREAK = "\ufdd0"
 _SHELL_WORD = re.compile(r"""(?:[^\s'"\\]|\\.|'[^']*+'|"(?:[^"\\]|\\.)*+")++""")
 
 
 @dataclass(frozen=True)
 class Page:
     blocks: Sequence[Block]
+    reword: Callable[[str], str] = str
+    """Applied to our own prose, and never to what is quoted."""
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
-        for line in _Layout(console, options.max_width, options.ascii_only).lines(self.blocks, 0):
+        for line in _Layout(console, options.max_width, options.ascii_only, self.reword).lines(self.blocks, 0):
             line.rstrip()
             line.overflow = "fold"
             yield line
@@ -49,6 +54,7 @@ class _Layout:
     console: Console
     width: int
     ascii_only: bool
+    reword: Callable[[str], str]
 
     def lines(self, blocks: Sequence[Block], indent: int) -> Iterator[Text]:
         margin = Text(" " * indent)
@@ -84,7 +90,9 @@ class _Layout:
             yield from (Text(line, "cyan") for line in rest)
             return
         room = max(self.width - len(margin), 8)
+        cell = _with_code_unbroken(self.reword(cell)) if isinstance(cell, str) else cell
         for index, line in enumerate(_text(cell, style).wrap(self.console, room, overflow="fold")):
+            line.plain = line.plain.replace(_NO_BREAK, " ")
             yield Text.assemble(margin if index else lead, line)
 
     def _fields(self, pairs: Sequence[tuple[str, Cell]], margin: Text) -> Iterator[Text]:
@@ -127,6 +135,11 @@ class _Layout:
             bar = " " * gap + mark * max(min(round(length * room), room - gap), 1) if room > 0 else ""
             rows.append((label, time.rjust(time_width), Verbatim(bar)))
         return Table(("", "", ""), rows)
+
+
+def _with_code_unbroken(prose: str) -> str:
+    """A command that was wrapped between its words would not run when pasted."""
+    return "".join(span if isinstance(span, str) else f"`{span.text.replace(' ', _NO_BREAK)}`" for span in spans(prose))
 
 
 def _text(cell: Cell, style: str = "") -> Text:

@@ -36,7 +36,7 @@ _WORKING_FILES = (
     "repair.sh",
     "lock",
 )
-_RECORDS = ("records", "state.json", "state.copy.json")
+_RECORDS = ("records", "reports", "state.json", "state.copy.json")
 _RULES = (sudo.RULE_FILE, autostart.RULE)
 
 

@@ -21,7 +21,10 @@ def main():
         for node in lab.nodes:
             print(f"  {node.name}: {', '.join(wait_for(lambda node=node: containers(node), 'glm'))}", flush=True)
         print("\nlaptop$ orchestrate up qwen", flush=True)
-        return lab.orchestrate_popen("up", "qwen", "--yes", stdout=None, stderr=None).wait()
+        status = lab.orchestrate_popen("up", "qwen", "--yes", stdout=None, stderr=None).wait()
+        print("\nlaptop$ orchestrate report", flush=True)
+        print(lab.orchestrate("report").stdout.partition("\nExchanges\n")[0], flush=True)
+        return status
 
 
 if __name__ == "__main__":

@@ -58,7 +58,7 @@ def ensure_workers(again=False):
 
     notes = []
     with connect(load_inventory(None), notes.append) as head:
-        head.ensure_workers(again=again)
+        head.renew_access(["spark-b"]) if again else head.ensure_workers()
     return " ".join(note for note in notes if not note.startswith("Installing"))
 
 

@@ -13,7 +13,7 @@ from markdown_it import MarkdownIt
 from rich.cells import cell_len
 from rich.console import Console
 
-from orchestrator.records.report import Phase, Report
+from orchestrator.records.report import Phase, Report, Stopped
 from orchestrator.reports import terminal
 from orchestrator.reports.html import render_html
 from orchestrator.reports.markdown import render_markdown
@@ -171,8 +171,50 @@ def test_outside_text_stays_text_in_markdown(text):
 @FEWER
 @given(HOSTILE)
 def test_outside_text_stays_text_in_html(text):
+    def structure(page):
+        return [tag for tag in page.tags if tag != ("code", [])]
+
     page = Page(render_html(report_saying(text)))
-    assert page.tags == Page(render_html(report_saying("a"))).tags and printable(text) in page.text
+    assert structure(page) == structure(Page(render_html(report_saying("a")))) and printable(text) in page.text
+
+
+@pytest.mark.parametrize("render", [render_html, lambda value: MarkdownIt().render(render_markdown(value))])
+def test_code_in_a_message_is_shown_as_code(render):
+    finding = report().findings[0].model_copy(update={"fix": "Raise `ready.timeout`, or run `cat <x`."})
+    page = render(report(summary="See `orchestrate logs`.", findings=(finding,)))
+    assert "Raise <code>ready.timeout</code>, or run <code>cat &lt;x</code>." in page
+    assert "<code>orchestrate logs</code>" in page and "`" not in page
+
+
+def test_a_command_in_a_sentence_is_not_wrapped():
+    text = shown(["Once the node answers again, run `orchestrate down chat -i lab` from here."], 50)
+    assert text.splitlines() == ["Once the node answers again, run", "`orchestrate down chat -i lab` from here."]
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "phrase"),
+    [
+        ("unit", "glm.service (container glm-head)", "The unit glm.service on a, with its container glm-head"),
+        ("container", "glm-worker", "The container glm-worker on a"),
+        ("deployment", "chat (a, rollout 8)", "chat on a, from rollout 8"),
+        ("deployment", "chat (router, rollout 8)", "chat router on a, from rollout 8"),
+    ],
+)
+def test_what_was_stopped_is_one_plain_phrase(kind, name, phrase):
+    stopped = Stopped(node="a", kind=kind, name=name, reason="under evict")
+    assert f"<h3>{phrase}</h3>" in render_html(report(stopped=(stopped,)))
+
+
+def test_a_good_rollout_ends_in_its_verdict_its_endpoint_and_its_warnings():
+    remark = report().findings[0].model_copy(update={"severity": "info"})
+    good = report(verdict="ready", summary="Every required probe passed.", findings=(report().findings[1], remark))
+    assert shown(report_outline(good, full=False)).splitlines() == [
+        "READY  qwen35-122b, rollout 12, 11 min 27 s",
+        "Every required probe passed.",
+        "Endpoint  http://192.0.2.10:30000/v1",
+        "Warning   NCCL uses TCP sockets, not RDMA. (nccl_on_sockets on spark-b)",
+        "`orchestrate report 12` has the rest.",
+    ]
 
 
 def current_schema():

@@ -1,0 +1,110 @@
+"""A report's server as this machine reaches it: where to connect, and `curl` commands that work from here."""
+
+import ipaddress
+import re
+import shlex
+from urllib.parse import urlsplit
+from urllib.request import getproxies
+
+from orchestrator.config.inventory import Inventory, Node
+from orchestrator.disk import state_dir
+from orchestrator.errors import Refusal
+from orchestrator.findings import Finding
+from orchestrator.nodes.cluster import route_file
+from orchestrator.nodes.openssh import resolve
+from orchestrator.operations.history import where_it_serves
+from orchestrator.records.report import Report
+from orchestrator.remote.head import Head
+from orchestrator.remote.here import endpoint_from_here, is_this_machine
+from orchestrator.text import authority
+
+_ADDRESS = re.compile(r"(?<=curl -sSN )\S+")
+_KEY = re.compile(r'(?<=-H "Authorization: Bearer )\$\w+')
+
+
+def _serving_node(inventory: Inventory, report: Report) -> Node | None:
+    return next((one for one in inventory.nodes if report.ranks and one.name == report.ranks[0].node), None)
+
+
+def with_curls_for_here(head: Head, report: Report) -> Report:
+    inventory = head.inventory
+    node = _serving_node(inventory, report)
+    if not node or not any(finding.curl for finding in report.findings):
+        return report
+    try:
+        port, key_file = head.call(where_it_serves, report.number)
+    except Refusal:
+        return report
+    login = ssh_words(head, node)
+    url, reachable = endpoint_from_here(inventory, node, port)
+    if reachable or not login:
+        login = []
+    else:
+        url = f"http://{authority(inventory.server_host(), port)}"
+    read_key = _key_reader(head, key_file)
+
+    def rewritten(finding: Finding) -> Finding:
+        return finding.model_copy(update={"curl": finding.curl and curl_from_here(finding.curl, url, read_key, login)})
+
+    findings = tuple(map(rewritten, report.findings))
+    readiness = report.readiness and report.readiness.model_copy(
+        update={"findings": tuple(map(rewritten, report.readiness.findings))}
+    )
+    return report.model_copy(update={"findings": findings, "readiness": readiness})
+
+
+def curl_from_here(curl: str, url: str, read_key: str, login: list[str]) -> str:
+    """`read_key` is a command that prints the key. With `login`, only the node itself can reach `url`."""
+    direct = "--noproxy '*' " if login or getproxies() else ""
+    curl = _ADDRESS.sub(lambda old: direct + shlex.quote(url + urlsplit(old[0].strip("'")).path), curl, count=1)
+    if not login:
+        return _KEY.sub(lambda _: f"$({read_key})", curl, count=1)
+    keyed = _KEY.search(curl)
+    script = f"key=$(cat); {_KEY.sub('$key', curl, count=1)}" if keyed else curl
+    there = f'{shlex.join(login)} "{_in_double_quotes(script)}"'
+    return f"{read_key} | {there}" if keyed else there
+
+
+def _in_double_quotes(text: str) -> str:
+    # An interactive shell expands `!` in double quotes, and keeps a backslash put before it.
+    return re.sub(r'[\\"$`]', r"\\\g<0>", text).replace("!", "\"'!'\"")
+
+
+def _key_reader(head: Head, key_file: str | None) -> str:
+    if key_file is None:
+        return f"printenv {head.inventory.api_key or 'ORCHESTRATE_API_KEY'}"
+    login, file = ssh_words(head, head.inventory.head), shlex.quote(key_file)
+    # A login shell's start-up files may print something first.
+    return f"{shlex.join([*login, 'cat', file])} | tail -n 1" if login else f"cat {file}"
+
+
+def ssh_words(head: Head, node: Node) -> list[str]:
+    """What logs in to the node from here. Empty if it is this machine."""
+    destination = head.inventory.destination(node)
+    if destination is None or (head.is_this_machine and node == head.inventory.head):
+        return []
+    if head.is_this_machine and (route := route_file(state_dir(), node)).exists():
+        return ["ssh", "-F", str(route), node.name]
+    if node != head.inventory.head and is_this_machine(resolve(destination)):
+        return []
+    port = ["-p", str(destination.port)] if destination.port else []
+    return ["ssh", *port, f"{destination.user}@{destination.host}" if destination.user else destination.host]
+
+
+def how_to_connect(head: Head, report: Report) -> str:
+    """What a user on this machine must know beyond the report's endpoint."""
+    inventory, port = head.inventory, urlsplit(report.endpoint).port
+    node = _serving_node(inventory, report)
+    if not (port and node and (login := ssh_words(head, node))):
+        return ""
+    url, reachable = endpoint_from_here(inventory, node, port)
+    if reachable:
+        return "" if f"{url}/v1" == report.endpoint else f"This machine reaches it at {url}/v1"
+    tunnel = shlex.join([login[0], "-N", "-L", f"{port}:{authority(inventory.server_host(), port)}", *login[1:]])
+    return f"{_why_not(inventory, node)} `{tunnel}` brings it to http://127.0.0.1:{port}/v1 here."
+
+
+def _why_not(inventory: Inventory, node: Node) -> str:
+    if ipaddress.ip_address(inventory.listen).is_loopback:
+        return f"The inventory's `listen` is {inventory.listen}, so only {node.name} reaches it."
+    return "This machine cannot reach it."
