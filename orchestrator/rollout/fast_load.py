@@ -17,7 +17,7 @@ from orchestrator.records.store import Record
 from orchestrator.rollout.control import Control
 from orchestrator.rollout.evict import evict
 from orchestrator.rollout.loader import with_loader
-from orchestrator.rollout.prepare import Prepared, look_around, prepare
+from orchestrator.rollout.prepare import Prepared, assess_request, look_around, unapproved, waived
 from orchestrator.rollout.teardown import tear_down
 from orchestrator.rollout.verify import Outcome
 from orchestrator.rollout.watch import Watch
@@ -81,23 +81,23 @@ def fall_back(prepared: Prepared, failure: Outcome, record: Record, journal: Jou
     state = load_state()
     context = look_around(with_loader(context, plain).spec, context.cluster, context.secrets, state, journal.emit)
     # Whatever has appeared since was not agreed to.
-    request = record.request().model_copy(update={"replays": record.number, "restart": True, "approved": ()})
-    again = prepare(context, request, state, record.number)
-    message = f"The load with {dead} failed, so the plain loader was tried. {cause.message}"
-    fix = f"The first try's logs are in {kept} on the head."
-    found = cause.model_copy(update={"code": "fast_load_failed", "severity": "warning", "message": message, "fix": fix})
-    for error in errors_in(again.findings):
-        message = f"The load with {dead} failed: {cause.message} A plain one could not follow: {error.message}"
-        raise OrchestrateError(message, error.fix, code=error.code, node=error.node)
+    request = record.request().model_copy(update={"approved": ()})
+    assessment = assess_request(context, request, state, record.number)
+    if errors := errors_in([*waived(spec, assessment.plan.findings), *unapproved(assessment, request)]):
+        message = f"The load with {dead} failed: {cause.message} A plain one could not follow: {errors[0].message}"
+        raise OrchestrateError(message, errors[0].fix, code=errors[0].code, node=errors[0].node)
     # The report goes on naming what the rollout stopped at first.
-    plan = again.assessment.plan.model_copy(update={"stops": prepared.assessment.plan.stops})
-    record.save("spec", again.context.spec)
+    plan = assessment.plan.model_copy(update={"stops": prepared.assessment.plan.stops})
+    record.save("spec", context.spec)
     record.save("plan", plan)
-    evict(again.context, again.assessment, record, control.halt)
+    evict(context, assessment, record, control.halt)
+    message = f"The load with {dead} failed, so the plain loader was tried. {cause.message}"
+    fix = f"`orchestrate logs --rollout {record.number}` shows both tries."
+    found = cause.model_copy(update={"code": "fast_load_failed", "severity": "warning", "message": message, "fix": fix})
     return replace(
         prepared,
-        context=replace(again.context, facts=prepared.context.facts),
-        assessment=replace(again.assessment, plan=plan),
+        context=with_loader(prepared.context, plain),
+        assessment=replace(assessment, plan=plan),
         findings=[found, *prepared.findings],
     )
 

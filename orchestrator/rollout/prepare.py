@@ -162,7 +162,7 @@ def prepare(context: Context, request: Request, state: State, number: int, lock:
         context = look_around(context.spec, context.cluster, context.secrets, state, context.emit)
         assessment = assessed()
     findings = waived(context.spec, [*assessment.plan.findings, *findings, *staged.findings])
-    findings = list(dict.fromkeys([*unwaivable, *findings, *_unapproved(assessment, request)]))
+    findings = list(dict.fromkeys([*unwaivable, *findings, *unapproved(assessment, request)]))
     return Prepared(context, assessment, findings, staged=staged)
 
 
@@ -189,7 +189,7 @@ def waived(spec: Spec, findings: Sequence[Finding]) -> list[Finding]:
     ]
 
 
-def _unapproved(assessment: Assessment, request: Request) -> list[Finding]:
+def unapproved(assessment: Assessment, request: Request) -> list[Finding]:
     return [
         Finding(
             code="not_confirmed",
