@@ -6,6 +6,7 @@ model: deepseek-ai/DeepSeek-V4-Flash
 nodes: 2
 container:
   image: eugr/spark-vllm:latest
+load: fast   # instanttensor, as in the source, if the image has it
 args:
   tensor-parallel-size: 2
   gpu-memory-utilization: 0.8

@@ -5,6 +5,7 @@ engine: vllm
 model: cyankiwi/GLM-4.7-Flash-AWQ-4bit
 container:
   image: eugr/spark-vllm:latest
+load: fast
 args:
   gpu-memory-utilization: 0.8
   max-model-len: 202752

@@ -5,6 +5,7 @@ engine: vllm
 model: meta-models/Muse-Glimmer-30B
 container:
   image: vllm/vllm-openai:muse-glimmer
+load: fast
 args:
   gpu-memory-utilization: 0.8
   max-model-len: 131072

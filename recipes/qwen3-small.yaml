@@ -6,6 +6,7 @@ engine: vllm
 model: Qwen/Qwen3-1.7B
 container:
   image: eugr/spark-vllm:latest   # the flagship's, so it is pulled only once
+load: fast
 args:
   gpu-memory-utilization: 0.15
   max-model-len: 32768

@@ -8,6 +8,7 @@ nodes: 2
 port: 30000
 container:
   image: scitrera/dgx-spark-sglang:latest
+load: fast
 args:
   tp-size: 2
   mem-fraction-static: 0.8

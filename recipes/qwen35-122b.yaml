@@ -10,6 +10,7 @@ container:
   image: eugr/spark-vllm:latest   # the community's GB10 build, which had Ray in August 2026
 ray:
   object_store: 1GiB
+load: fast   # instanttensor, as in the source, if the image has it
 args:
   tensor-parallel-size: 2
   gpu-memory-utilization: 0.8

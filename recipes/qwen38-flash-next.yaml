@@ -7,6 +7,7 @@ container:
   image: ghcr.io/styles01/qwen38-flash-next:q4   # one owner's build of the qwen4exp fork, which this model needs
 before:
   - export LD_LIBRARY_PATH=/opt/qwen4exp/bin${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
+load: fast
 args:
   alias: qwen3.8-flash-next
   ctx-size: 200000

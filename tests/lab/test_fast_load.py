@@ -1,4 +1,6 @@
-"""A real llama-server whose fast load is made to die."""
+"""A real llama-server with `load: fast`, which in one test is made to die."""
+
+import pytest
 
 from tests.lab.driving import answers, codes, containers, fresh, run_json, up
 from tests.lab.rig import recipes
@@ -31,3 +33,12 @@ def test_a_loader_that_dies_falls_back_in_the_same_rollout_and_is_remembered(lab
     assert (
         "load  plain (direct-io died with this image and model in rollout 1" in lab.orchestrate("plan", "next").stdout
     )
+
+
+@pytest.mark.slow
+def test_llama_server_loads_by_direct_io(lab):
+    fresh(lab).recipe("chat", "llamacpp", load="fast")
+    report = up(lab)
+    assert (report["verdict"], report["loader"]["name"]) == ("ready", "direct-io")
+    shown = lab.orchestrate("report").stdout
+    assert "Spent on" in shown and "direct-io" in shown

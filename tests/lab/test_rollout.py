@@ -63,8 +63,9 @@ def test_an_imported_recipe_with_a_mod_is_ready_on_native_vllm(lab):
 
 def test_sglang_is_ready_on_two_nodes_behind_a_key_that_nothing_shows(lab):
     lab.inventory(api_key="LAB_KEY")
-    lab.recipe("chat", "sglang")
+    lab.recipe("chat", "sglang", load="fast")
     report = up(lab, env=KEY)
+    assert report["loader"]["name"] == "no-mmap" and "--weight-loader-disable-mmap" in report["ranks"][1]["command"]
     assert (report["readiness"]["engine"], len(report["ranks"])) == ("sglang", 2)
     assert not answers(lab)
     shown = lab.orchestrate("logs", check=True).stdout + lab.head.run(f"ps axww; cat {STATE}/records/*/logs/*").stdout
