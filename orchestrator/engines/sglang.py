@@ -121,6 +121,7 @@ _FIXES = {
     "(0.5), patch the template. SGLANG_DEFAULT_THINKING never reaches a Jinja template.",
     "schema_ignored": "{match}, and do not set --grammar-backend none.",
     "schema_suppresses_reasoning": "{match}.",
+    "whitespace_runaway": "Start SGLang with --constrained-json-disable-any-whitespace.",
     "tool_call_unparsed": "Start SGLang with --tool-call-parser {tool_parser}.",
     "reasoning_budget_ignored": "Start SGLang with --enable-strict-thinking and --reasoning-parser {reasoning_parser}.",
 }

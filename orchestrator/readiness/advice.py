@@ -94,6 +94,11 @@ ADVICE = {
         "Look in the server's log for a grammar that failed to compile.",
         "The budget did not run out: the answer was complete.",
     ),
+    "whitespace_runaway": Advice(
+        "The grammar allows any amount of whitespace, so such a request runs to its limit and gives no JSON.",
+        "Have the server's JSON grammar forbid free whitespace.",
+        "The weights are sound, and more tokens would not help.",
+    ),
     "schema_suppresses_reasoning": Advice(
         "The grammar applies from the first token, so structured answers come without thought.",
         "Have the server start the grammar after the thoughts.",

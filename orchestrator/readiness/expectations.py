@@ -20,6 +20,8 @@ class Expectations(Ready):
     engine: str = ""
     key_required: bool = False
     """Whether a server that has been given a key, and answers without it, is at fault."""
+    just_launched: bool = False
+    """Its first request may have to wait while kernels compile."""
     server_reasoning_budget: int | None = None
     """A cap on thinking that the server's own flags set."""
 
@@ -27,7 +29,7 @@ class Expectations(Ready):
         return capability in (self.require or ())
 
 
-def expectations_for(recipe: Recipe, served_name: str | None) -> Expectations:
+def expectations_for(recipe: Recipe, served_name: str | None, *, just_launched: bool = False) -> Expectations:
     if recipe.decode:  # The decode servers write the replies.
         recipe = recipe.model_copy(
             update={"args": recipe.args | recipe.decode.args, "env": recipe.env | recipe.decode.env}
@@ -46,6 +48,7 @@ def expectations_for(recipe: Recipe, served_name: str | None) -> Expectations:
         weights=recipe.model,
         engine=recipe.engine if api else "",
         key_required=True,
+        just_launched=just_launched,
         server_reasoning_budget=int(cap) or None if cap.isdecimal() else None,
     )
 

@@ -19,6 +19,7 @@ from orchestrator.readiness.reading import (
     thoughts_stutter,
     transport_fault,
     unparsable_garbage,
+    whitespace_runaway,
 )
 from orchestrator.readiness.reply import Reply
 from orchestrator.readiness.run import ProbeRun, Request
@@ -29,6 +30,11 @@ from orchestrator.results import Exchange, ProbeResult
 Judge = Callable[[Request, Reply], Fault | None]
 ATTEMPTS, GROWTH, ROOMY = 3, 16, 512
 NO_VERDICT = ("budget_exhausted", "server_busy")
+_WORTH_NOTING_ONCE: dict[str, Severity] = {
+    "garbage_output": "info",
+    "reasoning_unfinished": "info",
+    "whitespace_runaway": "warning",
+}
 _STUCK = "The thoughts go round in circles, so check the server's sampling against the model card."
 _TOO_LONG = re.compile(r"context|max_(?:completion_|new_)?tokens|max_model_len", re.IGNORECASE)
 _CONTEXT = re.compile(r"(?:context (?:length|size)|allowed length|max_model_len)\D{0,20}(\d{3,9})\b", re.IGNORECASE)
@@ -128,9 +134,9 @@ class Probe:
                 continue
             if not request.extra.keys() - {"temperature"}:
                 self.run.answers.setdefault((request.question, request.thinking), reply)
-            if misses and misses[0].code in ("garbage_output", "reasoning_unfinished"):
+            if misses and misses[0].code in _WORTH_NOTING_ONCE:
                 misses[0].message = f"Not repeated when asked again. {misses[0].message}"
-                self.note(misses[0], "info")
+                self.note(misses[0], _WORTH_NOTING_ONCE[misses[0].code])
             return reply
         raise max(reversed(misses), key=lambda last: sum(miss.code == last.code for miss in misses))
 
@@ -274,8 +280,7 @@ class Probe:
                 self.run.hiccups += 1
                 fault.message = f"Not repeated when asked again. {fault.message}"
                 self.note(fault, "warning")
-        if fault := (
-            unparsable_garbage(request.question, reply) or transport_fault(reply) or garbage(request.question, reply)
-        ):
+        fault = unparsable_garbage(request.question, reply) or transport_fault(reply)
+        if fault := fault or whitespace_runaway(request, reply) or garbage(request.question, reply):
             raise fault
         return reply

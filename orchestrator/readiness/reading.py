@@ -22,6 +22,7 @@ UNSEEN_TOKENS = 24
 # An empty thinking block still counts its markers and line breaks.
 EMPTY_BLOCK_TOKENS = 8
 SHORT_LOOP = 24
+RUNAWAY_BLANKS = 16
 _UNPARSED = re.compile(r"Failed to parse input at pos \d+: (.*)", re.DOTALL)
 
 
@@ -44,6 +45,17 @@ def transport_fault(reply: Reply) -> Fault | None:
     elif reply.status in (400, 413, 415, 422, 501) and "EngineCore" not in reply.error:  # vLLM 0.17 says 400 when dead.
         code = "request_rejected"
     return Fault(code or "server_error", reply.error, reply)
+
+
+def whitespace_runaway(request: Request, reply: Reply) -> Fault | None:
+    """A JSON grammar allows blanks without end, and a model that may not write what it wants takes them."""
+    field, text = ("answer", reply.content) if reply.spoke else ("reasoning field", reply.reasoning)
+    written = text.rstrip()
+    blanks = len(text) - len(written)
+    if "response_format" in request.extra and reply.ran_out and blanks >= RUNAWAY_BLANKS and {"{", "["} & set(written):
+        message = f"Under a schema, the {field} ends in {blanks} characters of whitespace, which follow"
+        return Fault("whitespace_runaway", message, reply, written[-150:])
+    return None
 
 
 def garbage(question: Question, reply: Reply) -> Fault | None:

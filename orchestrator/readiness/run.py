@@ -18,6 +18,7 @@ from orchestrator.readiness.server import Server
 
 T = TypeVar("T")
 BUSY_TIMEOUTS, SHORTEST_BUSY_WAIT = 10, 60
+FIRST_REQUEST_TIMEOUTS = 5
 SLOWEST_DECODING = 5
 TERSE = 16
 LOOPING_THOUGHTS_SECONDS = 120
@@ -124,6 +125,9 @@ class ProbeRun:
         longest = max(BUSY_TIMEOUTS * timeout, SHORTEST_BUSY_WAIT)
         # Our own requests may queue behind this one, so its allowance excuses their silence too.
         self._excused[call] = call.started + patience + self._unstreamed_seconds(call)
+        # Kernels for decoding compile after the first token, so the allowance lasts for the whole reply.
+        cold = self.expected.just_launched and all(reply.failure for reply in self.replies)
+        compiled_by = call.started + FIRST_REQUEST_TIMEOUTS * timeout * cold
         seen: str | None = None
         looked = busy_at = checked = 0.0
         try:
@@ -141,7 +145,7 @@ class ProbeRun:
                 earlier, seen, looked = seen, self.server.activity(), now
                 if earlier and seen and earlier != seen:
                     busy_at = now
-                if call.done.is_set() or call.last_token > now:
+                if call.done.is_set() or call.last_token > now or now < compiled_by:
                     continue
                 if now > max(quiet_since, busy_at) + timeout or now > quiet_since + longest:
                     return _given_up(call, now - call.last_token, busy=now < busy_at + timeout, measured=bool(seen))

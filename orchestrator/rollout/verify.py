@@ -60,7 +60,7 @@ def probe_server(watch: Watch) -> Outcome:
     with server_url(spec, context.cluster) as url, _sampling_clocks(context, watch.ranks) as clocks:
         result = readiness.run_probes(
             url,
-            readiness.expectations_for(spec.recipe, served_name(spec)),
+            readiness.expectations_for(spec.recipe, served_name(spec), just_launched=watch.just_launched),
             api_key=_key(context),
             redact=Redactor(context.secrets.values()),
             progress=watch.journal.note,

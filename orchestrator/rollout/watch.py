@@ -50,7 +50,7 @@ class Watch:
         self.reached = {rank.name: "no milestone" for rank in ranks}
         self.out_of_reach: dict[str, OrchestrateError] = {}
         self.links_down: set[str] = set()
-        self.show_progress = tail is None
+        self.just_launched = self.show_progress = tail is None
 
     def __enter__(self) -> Self:
         tasks: list[Callable[[], None]] = [partial(self._follow, rank) for rank in self.ranks]
