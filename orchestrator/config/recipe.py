@@ -84,7 +84,9 @@ class Guard(Section):
     horizon: Duration = 5
     """Fire when a sustained fall would use up the available memory within this time."""
     below: Size = GIB
-    """Never fire while more than this is available."""
+    """Fire on a fall, or on a stall, only while less than this is available."""
+    stall_below: Size = added(12 * GIB)
+    """Fire on a nearly total stall while less than this is available."""
 
 
 class Recipe(Section):

@@ -137,6 +137,8 @@ class Engine:
     """Otherwise, private files that carry the key, by name in the rank's `secrets` folder."""
     key_file_flag: str = ""
     """The flag that such a file takes up."""
+    key_copies: str = ""
+    """Where it copies the key to disk: a folder and a pattern within it, as two words of bash."""
 
     spans_nodes: bool = False
     address_variable: str = ""

@@ -151,6 +151,8 @@ _FIXES = {
     "thinking_default_wrong": "Start vLLM with --default-chat-template-kwargs {as_expected}.",
     "schema_ignored": "{match}: the grammar starts only when it reports the end of thought. Or turn thinking off.",
     "schema_suppresses_reasoning": "{match}, and leave enable_in_reasoning out of --structured-outputs-config.",
+    "whitespace_runaway": "Add `structured-outputs-config: {{backend: xgrammar, disable_any_whitespace: true}}` to "
+    "`args`. vLLM refuses the second setting without the first.",
     "tool_call_unparsed": "Start vLLM with --enable-auto-tool-choice --tool-call-parser {tool_parser}.",
     "reasoning_budget_ignored": "{match}. If the log says that reasoning token IDs failed to initialise, set "
     "--reasoning-config.",
@@ -165,6 +167,8 @@ ENGINE = Engine(
     flags=_FLAGS,
     name_flag="served-model-name",
     key_variable="VLLM_API_KEY",
+    # 0.17 counts the key among what a compiled graph depends on, and saves that list for people to read.
+    key_copies='"$VLLM_CACHE_ROOT" "torch_compile_cache/*/rank_*/*/cache_key_factors.json"',
     spans_nodes=True,
     address_variable="VLLM_HOST_IP",
     runs_on_ray=True,

@@ -35,7 +35,7 @@ class Rank(Value):
     folder: str
     """Where the rank's files lie on the node."""
     folders: tuple[str, ...] = ()
-    """Caches to create first."""
+    """Caches to create first: the compile cache, then any other."""
     files: dict[str, str]
     """The generated files of that folder; `entry.sh` is the rank's main process."""
     labels: dict[str, str]

@@ -217,8 +217,11 @@ class _Builder:
         guard = recipe.guard if recipe.guard.enabled and facts.unified_memory and seat.role != "router" else None
         if guard:
             files["guard.sh"] = scripts.shipped("guard.sh")
+        key_copies = recipe.server.key_copies if seat.has_key else ""
+        if key_copies:
+            files["sweep.sh"] = scripts.shipped("sweep.sh")
         wrapper = recipe.container.entrypoint if recipe.container else ()
-        files["entry.sh"] = scripts.entry_script([*wrapper, *command], guard, awaited, first)
+        files["entry.sh"] = scripts.entry_script([*wrapper, *command], guard, awaited, first, key_copies)
         return command, ray_start, files
 
     def _mounts(self, facts: Facts, folder: str, cache: str) -> list[runtimes.Mount]:

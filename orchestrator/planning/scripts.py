@@ -46,13 +46,19 @@ def prepare_script(spec: Spec, venv: str | None, secrets: Mapping[str, str], own
 
 
 def entry_script(
-    command: Sequence[str], guard: Guard | None, awaited: Sequence[tuple[str, int]], first: Sequence[Sequence[str]]
+    command: Sequence[str],
+    guard: Guard | None,
+    awaited: Sequence[tuple[str, int]],
+    first: Sequence[Sequence[str]],
+    key_copies: str = "",
 ) -> str:
     """`awaited` ports must listen, and the `first` commands succeed, before `command` takes over."""
     lines = [_PREAMBLE]
     if guard:
-        limits = f"{guard.below // 1024} {round(guard.horizon * 1000)}"
-        lines.append(f'bash "$orchestrate_folder/guard.sh" $$ {limits} /proc/meminfo /proc/pressure/memory &')
+        limits = f"{guard.below // 1024} {round(guard.horizon * 1000)} /proc/meminfo /proc/pressure/memory"
+        lines.append(f'bash "$orchestrate_folder/guard.sh" $$ {limits} {guard.stall_below // 1024} &')
+    if key_copies:
+        lines.append(f'bash "$orchestrate_folder/sweep.sh" $$ {key_copies} &')
     for host, port in awaited:
         lines.append(f"until (: <>{shlex.quote(f'/dev/tcp/{host}/{port}')}) 2>/dev/null; do sleep 0.1; done")
     lines += [f"{shlex.join(step)} || exit" for step in first]

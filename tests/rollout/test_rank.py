@@ -151,6 +151,23 @@ def test_a_key_that_cannot_be_read_never_leaves_the_server_open(tmp_path):
     assert done.returncode == 1 and "KEY is unreadable" in done.stdout and "served" not in done.stdout
 
 
+WRITES_ITS_KEY = """#!/bin/bash
+folder=$VLLM_CACHE_ROOT/torch_compile_cache/0a1b2c3d4e/rank_0_0/backbone
+mkdir -p "$folder" && touch "$folder/computation_graph.py"
+echo "{\\"env\\": {\\"VLLM_API_KEY\\": \\"$VLLM_API_KEY\\"}}" >"$folder/cache_key_factors.json"
+echo "$folder"
+exec sleep 60
+"""
+
+
+def test_a_key_that_the_engine_copies_into_its_compile_cache_does_not_stay_there(tmp_path):
+    home = tmp_path / "a [*] b"
+    with launched(home, WRITES_ITS_KEY, secrets={"KEY": "k3y"}, inventory={"api_key": "KEY"}) as rank:
+        folder = Path(poll((rank / "log").read_text, deadline=30).strip())
+        assert poll(lambda: [path.name for path in folder.iterdir()] == ["computation_graph.py"], deadline=30)
+    assert (home / "state/cache").stat().st_mode & 0o777 == 0o700
+
+
 READINGS = {
     "a fall": ([1900, 1720, 1540, 1360, 1180, 1000, 820, 640], 0, "falling by 1800 MiB/s"),
     "a fall with pauses": ([1000, 900, 900, 800, 800, 700, 700, 600], 0, "falling by"),
@@ -160,6 +177,8 @@ READINGS = {
     "a slow leak": ([900, 899, 898, 897, 896, 895], 0, None),
     "a big allocation that settles at 1.5 GiB": ([60000, 40000, 20000, 4000, 1536, 1530, 1528, 1536], 0, None),
     "a big allocation that settles below the limit": ([9000, 6000, 3000, 1030, 1020, 1018, 1018], 0, None),
+    "a freeze with 6 GiB available": ([6400, 6400], 95, "stalled 95%"),
+    "a load that reclaims page cache": ([30000, 20000, 11000, 8000, 7000, 7000], 60, None),
     "a stall with memory to spare": ([50000, 50000], 90, None),
 }
 
@@ -178,7 +197,7 @@ def guarded(folder, readings, stalled):
             return None
 
     with subprocess.Popen(["sleep", "60"]) as engine:
-        limits = [str(engine.pid), str(1024**2), "5000", meminfo, pressure]
+        limits = [str(engine.pid), str(1024**2), "5000", meminfo, pressure, str(12 * 1024**2)]
         with subprocess.Popen(["bash", "-c", script, "guard.sh", *limits], stderr=subprocess.PIPE, text=True) as guard:
             # The extra look shows that the last reading has been judged.
             for mebibytes in (*readings, readings[-1]):

@@ -6,6 +6,7 @@ import base64
 import os
 import shutil
 import subprocess
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,10 @@ def main(folder: str, files: dict[str, list[Any]], folders: list[str], argv: lis
     # Docker would make a missing mount point itself, owned by root.
     for path in folders:
         Path(path).mkdir(parents=True, exist_ok=True)
+    # The first is the compile cache, where an engine may write what it was started with.
+    for cache in folders[:1]:
+        with suppress(PermissionError):
+            Path(cache).parent.chmod(0o700)
     for name, (mode, content) in files.items():
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         with os.fdopen(os.open(root / name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
