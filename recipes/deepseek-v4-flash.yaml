@@ -1,11 +1,13 @@
-# Settings follow eugr/spark-vllm-docker's recipe for this model. We have not run it on DGX Sparks.
+# Settings follow eugr/spark-vllm-docker's recipe for this model. The image and Ray are those with which
+# Mjxkill/deepseek-v4-flash-2x-dgx-spark reports it working. We have not run it on DGX Sparks.
 version: 1
-description: DeepSeek-V4-Flash on two Sparks, with vLLM, thinking by default
+description: DeepSeek-V4-Flash on two Sparks, with vLLM on Ray, thinking by default
 engine: vllm
 model: deepseek-ai/DeepSeek-V4-Flash
 nodes: 2
 container:
-  image: eugr/spark-vllm:latest
+  image: ghcr.io/spark-arena/dgx-vllm-eugr-nightly:2026070501   # it has DeepGEMM, which the sparse attention needs
+ray: true
 load: fast   # instanttensor, as in the source, if the image has it
 args:
   tensor-parallel-size: 2
@@ -20,6 +22,7 @@ args:
   trust-remote-code: true
   tokenizer-mode: deepseek_v4
   reasoning-parser: deepseek_v4
+  reasoning-config: {reasoning_parser: deepseek_v4, reasoning_start_str: "", reasoning_end_str: ""}
   default-chat-template-kwargs: {thinking: true, reasoning_effort: high}
   enable-auto-tool-choice: true
   tool-call-parser: deepseek_v4

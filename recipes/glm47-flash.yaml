@@ -7,6 +7,7 @@ container:
   image: eugr/spark-vllm:latest
 load: fast
 args:
+  served-model-name: [cyankiwi/GLM-4.7-Flash-AWQ-4bit, glm-4.7-flash]   # the second is the source's
   gpu-memory-utilization: 0.8
   max-model-len: 202752
   max-num-batched-tokens: 4096

@@ -1,4 +1,4 @@
-# Flags and parser names come from SGLang's source. We have not run it on an 8-GPU host.
+# The flags are those of SGLang's own guide for this model. We have not run it on an 8-GPU host.
 version: 1
 description: Kimi-K2.5 on one 8-GPU host, with SGLang
 engine: sglang

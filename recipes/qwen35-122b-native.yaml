@@ -9,6 +9,8 @@ port: 30000
 container:
   image: ghcr.io/spark-arena/dgx-vllm-eugr-nightly:latest
 args:
+  # The second is for clients of a server that was started by hand from that folder.
+  served-model-name: [Qwen/Qwen3.5-122B-A10B-FP8, /models/Qwen3.5-122B-A10B-FP8]
   tensor-parallel-size: 2
   gpu-memory-utilization: 0.7
   max-model-len: 262144

@@ -1,5 +1,5 @@
-# The community's vLLM settings for this model, carried over to SGLang's flags; the image is sparkrun's default.
-# We have not run it on DGX Sparks. An older SGLang image lacks this architecture.
+# Settings and the image follow dbotwinick/sparkrun-recipe-registry's recipe for this model, less its speculative
+# decoding. We have not run it on DGX Sparks.
 version: 1
 description: Qwen3.5-122B-A10B in FP8 on two Sparks, with SGLang
 engine: sglang
@@ -7,13 +7,15 @@ model: Qwen/Qwen3.5-122B-A10B-FP8
 nodes: 2
 port: 30000
 container:
-  image: scitrera/dgx-spark-sglang:latest
+  image: scitrera/dgx-spark-sglang:0.5.9-t5
 load: fast
 args:
   tp-size: 2
   mem-fraction-static: 0.8
   context-length: 262144
-  chunked-prefill-size: 8192
+  attention-backend: triton       # with its default, this version stops after the load on a GB10
+  fp8-gemm-backend: cutlass
+  trust-remote-code: true
   reasoning-parser: qwen3
   tool-call-parser: qwen3_coder
 ready:

@@ -12,6 +12,8 @@ ray:
   object_store: 1GiB
 load: fast   # instanttensor, as in the source, if the image has it
 args:
+  # The second is for clients of a server that was started by hand from that folder.
+  served-model-name: [Qwen/Qwen3.5-122B-A10B-FP8, /models/Qwen3.5-122B-A10B-FP8]
   tensor-parallel-size: 2
   gpu-memory-utilization: 0.8
   max-model-len: 262144

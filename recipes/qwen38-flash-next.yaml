@@ -11,6 +11,8 @@ load: fast
 args:
   alias: qwen3.8-flash-next
   ctx-size: 200000
+  parallel: 1                     # this build aborts when a second request overlaps the first
+  no-mmproj: true                 # its owner runs it without a vision projector
   n-gpu-layers: 99
   flash-attn: "on"
   jinja: true

@@ -35,6 +35,22 @@ def test_a_shipped_recipe_validates_and_plans(path, recipe_schema):
     assert len({rank["node"] for rank in ranks}) == file.recipe.node_count
 
 
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("qwen38-flash-next", "--parallel 1"),
+        ("qwen35-122b-sglang", "--attention-backend triton --fp8-gemm-backend cutlass"),
+        ("qwen35-122b-sglang", "scitrera/dgx-spark-sglang:0.5.9-t5"),
+        ("qwen35-122b", "--served-model-name Qwen/Qwen3.5-122B-A10B-FP8 /models/Qwen3.5-122B-A10B-FP8"),
+        ("qwen35-122b-native", "--served-model-name Qwen/Qwen3.5-122B-A10B-FP8 /models/Qwen3.5-122B-A10B-FP8"),
+        ("glm47-flash", "--served-model-name cyankiwi/GLM-4.7-Flash-AWQ-4bit glm-4.7-flash"),
+    ],
+)
+def test_what_its_image_or_its_clients_cannot_do_without(name, words):
+    rank = plan(name, "two-sparks")["ranks"][0]
+    assert f" {words} " in " ".join(["", rank["image"], *rank["command"], ""])
+
+
 def test_shipped_inventories_are_examples():
     validator = schema("inventory")
     for path in INVENTORIES:
