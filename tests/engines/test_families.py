@@ -19,12 +19,28 @@ from orchestrator.engines.families import FAMILIES, family_of
         ("zai-org/GLM-4.7-Flash", "vllm", ("glm45", "glm47")),
         ("ByteDance-Seed/Seed-OSS-36B-Instruct", "vllm", ("seed_oss", "seed_oss")),
         ("ByteDance-Seed/Seed-OSS-36B-Instruct", "sglang", ("", "")),
+        ("deepseek-ai/DeepSeek-V4.1-Flash", "vllm", ("deepseek_v41", "deepseek_v41")),
+        ("deepseek-ai/DeepSeek-V4.1-Flash", "sglang", ("deepseek-v41", "deepseekv41")),
+        ("moonshotai/Kimi-K3", "vllm", ("kimi_k3", "kimi_k3")),
+        ("stepfun-ai/Step-3.7-Flash-FP8", "vllm", ("step3p5", "step3p5")),
+        ("tencent/Hy3-preview", "sglang", ("hunyuan", "hunyuan")),
+        ("/models/K2-Horizon-7B", "vllm", ("k2_horizon", "k2_horizon")),
+        ("thinkingmachines/Inkling-Small-NVFP4", "vllm", ("inkling", "inkling")),
+        ("XiaomiMiMo/MiMo-V2-Flash", "vllm", ("mimo", "mimo")),
+        ("poolside/Laguna-S-2.1", "vllm", ("poolside_v1", "poolside_v1")),
+        ("CohereLabs/command-a-plus-05-2026-bf16", "vllm", ("cohere_command4", "cohere_command4")),
+        ("Qwen/QwQ-32B", "vllm", ("deepseek_r1", "hermes")),
+        ("/runs/checkpoint-step-3000", "vllm", ("", "")),
         ("qwen3-fans/Llama-3.3-70B", "vllm", ("", "")),
     ],
 )
 def test_the_usual_parsers(name, engine, usual):
     found = (family_of(name).parsers(kind, engine) for kind in ("reasoning", "tools"))
     assert tuple("".join(names[:1]) for names in found) == usual
+
+
+def test_of_kimis_later_models_only_the_one_for_code_cannot_stop_thinking():
+    assert [family_of(f"moonshotai/Kimi-{name}").thinks for name in ("K2.6", "K2.7-Code")] == ["usually", "always"]
 
 
 def test_parsers_are_keyed_by_the_engines_that_take_them():

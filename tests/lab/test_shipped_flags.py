@@ -7,6 +7,7 @@ import subprocess
 import pytest
 
 from orchestrator.engines import ENGINES
+from orchestrator.engines.families import FAMILIES
 from tests.config.support import ROOT, plan
 from tests.lab.rig import engines
 
@@ -20,6 +21,7 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 parser = FlexibleArgumentParser()
 make_arg_parser(parser.add_subparsers(dest="subparser").add_parser("serve"))
+known = {"reasoning": ReasoningParserManager.list_registered(), "tools": ToolParserManager.list_registered()}
 root, parser = parser, parser._subparsers._group_actions[0].choices["serve"]
 
 def parse(words):
@@ -38,6 +40,7 @@ from sglang.srt.server_args import ServerArgs
 from sglang_router.launch_router import parse_router_args
 
 ServerArgs.add_cli_args(parser := argparse.ArgumentParser())
+known = {"reasoning": list(ReasoningParser.DetectorMap), "tools": list(FunctionCallParser.ToolCallParserEnum)}
 
 def parse(words):
     if "sglang_router.launch_router" not in words:
@@ -60,7 +63,8 @@ def attempt(words):
         return repr(error)
 
 results = {name: attempt(words) for name, words in json.load(sys.stdin).items()}
-print(json.dumps({"results": results, "flags": [action.option_strings for action in parser._actions]}))
+flags = [action.option_strings for action in parser._actions]
+print(json.dumps({"results": results, "flags": flags, "parsers": known}))
 """
 ONLY_IN_THEIR_IMAGE = {"gpt-oss-120b/spark": ["--mxfp4-backend", "CUTLASS", "--mxfp4-layers", "moe,qkv,o,lm_head"]}
 
@@ -97,6 +101,9 @@ def test_the_engine_accepts_every_command(engine, commands):
     assert answer["results"].pop("bad") == "SystemExit(2)"
     assert answer["results"] == {name: ONLY_IN_THEIR_IMAGE.get(name, []) for name in commands[engine]}, done.stderr
 
+    for kind, known in answer["parsers"].items():
+        assert {name for family in FAMILIES for name in family.parsers(kind, engine)[:1]} <= set(known)
+
     # Our table of spellings must not take one real flag for another, nor miss a spelling of one that we own.
     keys = [[option.removeprefix("--") for option in options] for options in answer["flags"]]
     for spellings in keys:
@@ -104,6 +111,8 @@ def test_the_engine_accepts_every_command(engine, commands):
         assert len({ENGINES[engine].flags.owned_fix(key) for key in spellings if not key.startswith("no-")}) <= 1, (
             spellings
         )
+    for flag in ENGINES[engine].model_flags:
+        assert any(flag.spellings[0] in spellings for spellings in keys), flag
 
 
 def test_llama_server_accepts_every_command(commands):
