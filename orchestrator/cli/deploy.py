@@ -100,7 +100,7 @@ def _new_key(head: Head, name: str, own: str | None, yes: bool) -> str:
 
 
 def _approved(head: Head, spec: Spec, secrets: dict[str, str], request: Request) -> Request:
-    """In a terminal, asks before other people's servers are stopped."""
+    """In a terminal, asks before other people's servers are stopped, and before anything is for untried flags."""
     if not can_ask() or ((holder := head.call(current_holder)) and not holder.automatic):
         return request
     from orchestrator.operations.preview import online_plan  # Slow to load, and only a terminal needs it.
@@ -112,6 +112,10 @@ def _approved(head: Head, spec: Spec, secrets: dict[str, str], request: Request)
         note(f"{stop.node}: {stop.kind} {stop.name} is {stop.reason}. {way_back}")
     if unlisted:
         refuse_unless_agreed("Stop them?" if len(unlisted) > 1 else "Stop it?")
+    for finding in plan.findings:
+        if finding.code == "flags_unchecked":
+            note(finding.message)
+            refuse_unless_agreed("Go on with the flags unchecked?")
     return request.model_copy(update={"approved": tuple(stop.key for stop in unlisted)})
 
 

@@ -130,6 +130,8 @@ class Engine:
     """Sets the model's name in the API. Without one, the server is asked for the name."""
     name_separator: str = ""
     """What parts several names in that flag's value."""
+    rejects_other_names: bool = False
+    """A request for a model by any other name gets 404."""
 
     key_variable: str = ""
     """Where it reads the API key, if from the environment."""

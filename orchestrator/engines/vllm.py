@@ -166,6 +166,7 @@ ENGINE = Engine(
     environment={"VLLM_NO_USAGE_STATS": "1", "VLLM_ENGINE_READY_TIMEOUT_S": "86400"},
     flags=_FLAGS,
     name_flag="served-model-name",
+    rejects_other_names=True,
     key_variable="VLLM_API_KEY",
     # 0.17 counts the key among what a compiled graph depends on, and saves that list for people to read.
     key_copies='"$VLLM_CACHE_ROOT" "torch_compile_cache/*/rank_*/*/cache_key_factors.json"',

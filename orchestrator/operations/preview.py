@@ -64,6 +64,9 @@ def online_plan(spec: Spec, secrets: dict[str, str], request: Request, emit: Emi
         if unchanged:
             return plan.model_copy(update={"unchanged": True, "stops": (), "findings": request.notes})
         findings = [*request.notes, *missing_secrets(context), *waived(spec, plan.findings)]
+        findings += (
+            preflight.unchecked_flags(context, plan, staged.holdings) if staged.holdings and not request.replays else ()
+        )
         return plan.model_copy(update={"copies": tuple(staged.copies), "findings": tuple(findings)})
 
 

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 from typing import Literal
 
-from orchestrator import staging
+from orchestrator import preflight, staging
 from orchestrator.config.spec import Pins, Spec
 from orchestrator.disk import state_dir
 from orchestrator.errors import OrchestrateError, Refusal
@@ -85,7 +85,7 @@ def _stage(order: Order, journal: Journal) -> Pulled:
     spec, recipe = order.spec, order.spec.recipe
     with looking(spec, order.secrets, journal.emit) as context:
         known = None if order.refresh else known_pins(spec, load_state().of(spec.name))
-        staged = staging.stage(context, known, refresh=order.refresh)
+        staged = staging.stage(context, known, refresh=order.refresh, vet=preflight.refuse_misfit)
     if order.refresh:
         if holder := current_holder():
             journal.note(f"fetched; waiting to record that until {holder.user} has finished {holder.doing}")

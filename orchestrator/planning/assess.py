@@ -10,6 +10,7 @@ from orchestrator.nodes import sudo
 from orchestrator.nodes.facts import Facts, Instance
 from orchestrator.planning import models
 from orchestrator.planning.layout import Slot, lay_out
+from orchestrator.planning.names import dropped_names
 from orchestrator.planning.plan import Plan
 from orchestrator.planning.ranks import plan_ranks, rendezvous_port
 from orchestrator.stale import stops
@@ -127,6 +128,7 @@ def _assess(spec: Spec, facts: Mapping[str, Facts], number: int, company: Compan
         for problem in key_problems(spec.recipe, spec.inventory)
     ]
     findings += [] if taken_over else map(_other_head, rivals[:1])
+    findings += dropped_names(spec, ranks[0], facts[ranks[0].node])
     for name, found in clearances.items():
         findings += [*found.findings, *_privileges(spec, facts[name], found)]
         findings += _room(spec, [slot for slot in slots if slot.node == name], facts[name], found)

@@ -6,18 +6,20 @@ An error is a certainty. An estimate is a warning, and so is a check that could 
 from collections.abc import Iterator, Mapping, Sequence
 
 from orchestrator.config.inventory import Node
-from orchestrator.errors import OrchestrateError
-from orchestrator.findings import Finding
+from orchestrator.config.sizing import Config
+from orchestrator.errors import OrchestrateError, Refusal
+from orchestrator.findings import Finding, errors_in
 from orchestrator.nodes.cluster import each
 from orchestrator.planning.context import Context
+from orchestrator.planning.layout import Slot, lay_out
 from orchestrator.planning.plan import Plan, Rank
 from orchestrator.preflight import host, model, network
-from orchestrator.preflight.engine import ask_engines
+from orchestrator.preflight.engine import ask_engines, unchecked_flags
 from orchestrator.preflight.found import error, unknown
-from orchestrator.staging.holdings import Holdings, Place, read_holdings, surveyed_nodes
+from orchestrator.staging.holdings import Holdings, read_holdings, surveyed_nodes
 from orchestrator.staging.models import stagings
 
-__all__ = ["check_launch", "check_nodes"]
+__all__ = ["check_launch", "check_nodes", "refuse_misfit", "unchecked_flags"]
 
 _DOCKER_ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
 
@@ -84,8 +86,8 @@ def check_launch(
     findings = [finding for staged in models for finding in staged.obstacles()]
     found = {node: models[0].place(node) for node in surveyed_nodes(context)}
     whole = {node: place for node, place in found.items() if place.whole}
-    if whole:
-        findings += _check_model(context, plan, staying, next(iter(whole.values())))
+    for place in list(whole.values())[:1]:
+        findings += _check_model(context, plan.ranks, staying, place.config, place.size)
     foreign = list(_check_architecture(context, holdings))
     ranks = [rank for rank in plan.ranks if rank.node in context.facts and all(rank.node != f.node for f in foreign)]
     ready = [rank for rank in ranks if rank.runtime == "process" or rank.node in pins.images]
@@ -106,15 +108,28 @@ def _check_architecture(context: Context, holdings: Holdings) -> Iterator[Findin
                 yield error("wrong_cpu_architecture", node, message, f"Use an image built for linux/{wanted}.")
 
 
-def _check_model(context: Context, plan: Plan, staying: Mapping[str, int], place: Place) -> list[Finding]:
+def refuse_misfit(context: Context, config: Config, size: int) -> None:
+    """For staging to call before a download. The nodes are taken as empty, since what is on them can be stopped."""
+    try:
+        slots = lay_out(context.spec, context.facts, {})
+    except Refusal:
+        return  # That refuses a launch, and is no reason not to pull.
+    for found in errors_in(_check_model(context, slots, {}, config, size)):
+        if found.code not in context.spec.recipe.waive:
+            raise Refusal(f"{found.message} Nothing was downloaded.", found.fix, code=found.code)
+
+
+def _check_model(
+    context: Context, everyone: Sequence[Rank | Slot], staying: Mapping[str, int], config: Config, size: int
+) -> list[Finding]:
     spec, recipe = context.spec, context.spec.recipe
-    servers = [(recipe.args, list(plan.ranks))]
+    servers = [(recipe.args, list(everyone))]
     if recipe.prefill and recipe.decode:
         groups = {"prefill": recipe.prefill, "decode": recipe.decode}
-        servers = [(recipe.args | groups[rank.role].args, [rank]) for rank in plan.ranks if rank.role in groups]
+        servers = [(recipe.args | groups[rank.role].args, [rank]) for rank in everyone if rank.role in groups]
     findings: list[Finding] = []
     for args, ranks in servers:
-        findings += model.split(spec, args, place.config)
+        findings += model.split(spec, args, config)
         if all(rank.gpus and rank.node in context.facts for rank in ranks):
-            findings += model.fit(spec, args, ranks, context.facts, staying, config=place.config, size=place.size)
+            findings += model.fit(spec, args, ranks, context.facts, staying, config=config, size=size)
     return list(dict.fromkeys(findings))

@@ -11,8 +11,13 @@ from orchestrator.preflight.found import error, unknown
 
 Answers = Mapping[str, str]
 _TAG = "orchestrate-check:"
+_DOCKER_FAILED = 125
 _FLAGS = "Correct the recipe's `args`, or use the image that they were written for."
 _MEND = "Mend it, or use the image that it was written for."
+_STALE_CDI = (
+    "The driver has not made a device that Docker's CDI list names. Run `nvidia-smi` there and try again. If it is "
+    "still missing, renew the list with `sudo nvidia-ctk cdi generate --output=/var/run/cdi/nvidia.yaml`."
+)
 _FIXES = {
     "mod_failed": _MEND,
     "script_failed": _MEND,
@@ -30,7 +35,8 @@ _FIXES = {
 _BEFORE_THE_SCRIPT = {
     "mod_failed": r"orchestrate: mod .* failed with status",
     "script_failed": r"orchestrate: the before script failed with status",
-    "gpu_unavailable": r"could not select device driver|nvidia-container-cli|unresolvable CDI|no known GPU vendor",
+    "gpu_unavailable": r"could not select device driver|nvidia-container-cli|unresolvable CDI|no known GPU vendor"
+    r"|CDI device injection failed",
     "wrong_cpu_architecture": r"exec format error",
     "command_not_found": r"(exec:? \"?bash|timeout: failed to run command).*(not found|No such file)",
     "docker_refused": r"gathering device info|invalid (volume|mount|argument|ulimit)|unknown capab|error mounting",
@@ -65,7 +71,12 @@ def could_not_start(rank: Rank, done: Completed) -> Finding:
         if hits := [index for index, line in enumerate(lines) if re.search(pattern, line, re.IGNORECASE)]:
             # A script's own last words come before the line that reports its failure.
             first = max(hits[0] - 3, 0) if code.endswith("_failed") else hits[0]
-            return _error(code, rank.node, f"a trial did not start: {' | '.join(lines[first : hits[0] + 1])[-800:]}")
+            found = _error(code, rank.node, f"a trial did not start: {' | '.join(lines[first : hits[0] + 1])[-800:]}")
+            return found.model_copy(update={"fix": _STALE_CDI}) if "CDI host device" in lines[hits[0]] else found
+    # Docker 28 and later end with a line that points to the help.
+    if done.status == _DOCKER_FAILED and (said := [line for line in lines if line.startswith("docker: ")]):
+        fix = "Docker would refuse the launch in the same way. Mend what it names, on the node or under `container`."
+        return error("docker_refused", rank.node, f"a trial did not start: {said[-1][:800]}", fix)
     return unknown(rank.node, "the engine", lines[-1][:500] if lines else f"a trial ended with status {done.status}")
 
 

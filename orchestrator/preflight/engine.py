@@ -3,7 +3,7 @@
 import inspect
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from orchestrator.config.models import other_models
@@ -15,12 +15,13 @@ from orchestrator.nodes.runtimes import Mount
 from orchestrator.nodes.shell import Completed, script_source
 from orchestrator.planning.context import Context
 from orchestrator.planning.models import on_node, placed
-from orchestrator.planning.plan import Rank, Role
+from orchestrator.planning.plan import Plan, Rank, Role
 from orchestrator.preflight import answers, cache, loaders
-from orchestrator.preflight.found import error, unknown
-from orchestrator.preflight.trial import run_trial
+from orchestrator.preflight.found import error, unknown, warning
+from orchestrator.preflight.trial import beyond_the_cap, run_trial
 from orchestrator.records.events import Event
-from orchestrator.staging.holdings import Place
+from orchestrator.staging.holdings import Holdings, Place
+from orchestrator.staging.models import stagings
 from orchestrator.text import GIB, Redactor, gib
 
 # Importing an engine and its model's code takes up to about 3 GiB, and the model that serves must keep the rest.
@@ -40,9 +41,7 @@ def ask_engines(context: Context, ranks: Sequence[Rank], places: Mapping[str, Pl
 
     def ask(key: tuple[str, Role]) -> tuple[answers.Answers, list[Finding]]:
         rank, at_once = chosen[key], len([other for other in chosen if other[0] == key[0]])
-        # A Ray worker runs no server, and still needs the engine.
-        program = next((one for one in ranks if one.role == "head"), rank).command[0]
-        return _ask(context, rank, program, places.get(rank.node), at_once)
+        return _ask(context, rank, _program(ranks, rank), places.get(rank.node), at_once)
 
     asked = each(reversed(chosen), ask)
     for (node, _), (said, _) in asked.items():
@@ -75,20 +74,26 @@ def _paths_of_no_node(spec: Spec) -> list[str]:
     return [one.name for one in other_models(spec.recipe) if one.is_full_path and one.name not in spec.pins.others]
 
 
+def _program(ranks: Sequence[Rank], rank: Rank) -> str:
+    """A Ray worker runs no server, and still needs the engine."""
+    return next((one for one in ranks if one.role == "head"), rank).command[0]
+
+
+def _examine(programs: Iterable[str], paths: Iterable[str], rank: Rank, architecture: str, *rest: str) -> list[str]:
+    script = Path(__file__).with_name("examine.sh").read_text(encoding="utf-8")
+    asked = ["\n".join(programs), "\n".join(paths), "yes" if rank.gpus else "", architecture]
+    return ["bash", "-c", script, "examine", *asked, *rest]
+
+
 def _question(context: Context, rank: Rank, program: str, place: Place | None, *, imports: bool) -> list[str]:
     recipe = context.spec.recipe
     command = list(rank.command) if imports else []
     programs = dict.fromkeys([program, *rank.ray_start[:1]])
     config = place.config if place else {}
     architecture = str(config.get("general.architecture", "")) if imports else ""
-    script = Path(__file__).with_name("examine.sh").read_text(encoding="utf-8")
-    words = [*(recipe.container.entrypoint if recipe.container else ()), "bash", "-c", script, "examine"]
-    words += [
-        "\n".join(programs),
-        "\n".join(_paths_of_no_node(context.spec) if rank.role in ("head", "decode") else ()),
-        "yes" if rank.gpus else "",
-        architecture if re.fullmatch(r"[\w.-]{1,64}", architecture, re.ASCII) else "",
-    ]
+    architecture = architecture if re.fullmatch(r"[\w.-]{1,64}", architecture, re.ASCII) else ""
+    paths = _paths_of_no_node(context.spec) if rank.role in ("head", "decode") else []
+    words = [*(recipe.container.entrypoint if recipe.container else ()), *_examine(programs, paths, rank, architecture)]
     trial = recipe.program(rank.role).trial
     if isinstance(trial, str):
         return [*words, "bash", trial, *command]
@@ -120,41 +125,91 @@ def _entries(context: Context, rank: Rank, place: Place | None, question: list[s
     )
 
 
+def _memory(context: Context, rank: Rank, at_once: int) -> tuple[int, bool]:
+    """What is available to this trial, and whether that is enough to import an engine."""
+    needed = _TO_IMPORT + beyond_the_cap(context, rank)
+    available = context.facts[rank.node].memory.get("MemAvailable", needed * at_once) // at_once
+    return available, available >= needed
+
+
+def _imports(context: Context, rank: Rank) -> bool:
+    return rank.role != "worker" and bool(context.spec.recipe.program(rank.role).trial)
+
+
+def unchecked_flags(context: Context, plan: Plan, holdings: Holdings) -> list[Finding]:
+    """Whether `up` would stop something though nothing can tell it that the flags are right. It runs no trial."""
+    chosen = {(rank.node, rank.role): _without_absent_model(context, rank) for rank in reversed(plan.ranks)}
+    for rank in chosen.values() if plan.stops else ():
+        available, is_enough = _memory(context, rank, len([key for key in chosen if key[0] == rank.node]))
+        if is_enough or not _imports(context, rank):
+            continue
+        place = stagings(context, holdings, context.spec.pins)[0].place(rank.node)
+        whole = place if place.whole else None
+        entries = _entries(
+            context, rank, whole, _question(context, rank, _program(plan.ranks, rank), whole, imports=True)
+        )
+        if all(cache.load(entry) is None for entry in entries):
+            message = f"only {gib(available)} is available, too little to try the flags beside what serves. "
+            message += "A mistake in them would show only after that has been stopped."
+            return [warning("flags_unchecked", rank.node, message, "Read `args` once more, or free some memory.")]
+    return []
+
+
+def _run(context: Context, rank: Rank, question: list[str], *, bare: bool = False) -> dict[str, str] | Finding:
+    """The answers, or why the trial did not start."""
+    modified = not bare and (context.spec.mods or context.spec.recipe.before)
+    done = run_trial(context, rank, question, deadline=_WITH_MODS_SECONDS if modified else _TRIAL_SECONDS, bare=bare)
+    redact = Redactor(value for name, value in context.secrets.items() if name != "HF_ENDPOINT")
+    said = answers.read_answers(redact(done.output))
+    if "started" not in said:
+        return answers.could_not_start(rank, Completed(done.status, redact(done.output), redact(done.errors)))
+    # Redaction could mangle a flag's name.
+    if said.get("options") != answers.read_answers(done.output).get("options"):
+        said.pop("options", None)
+    return said
+
+
+def _still_starts(context: Context, rank: Rank, world: str) -> list[Finding]:
+    """A driver update or a reboot can break Docker's way to the GPU, and no earlier trial knows of that."""
+    if not rank.image:
+        return []
+    said = _run(context, rank, _examine(["bash"], [], rank, "", "bash", ""), bare=True)
+    return [said] if isinstance(said, Finding) else list(answers.judge(rank, world, said))
+
+
 def _ask(
     context: Context, rank: Rank, program: str, place: Place | None, at_once: int
 ) -> tuple[answers.Answers, list[Finding]]:
-    recipe, node = context.spec.recipe, rank.node
+    recipe, node, imports = context.spec.recipe, rank.node, _imports(context, rank)
     world = recipe.container.image if recipe.container else "the engine's environment"
-    imports = rank.role != "worker" and bool(recipe.program(rank.role).trial)
     modified = bool(context.spec.mods or recipe.before)
-    available = context.facts[node].memory.get("MemAvailable", _TO_IMPORT * at_once) // at_once
+    available, is_enough = _memory(context, rank, at_once)
+    can_start = available >= _TO_START
+    cached: answers.Answers | None = None
+    findings: list[Finding] = []
     try:
         question = _question(context, rank, program, place, imports=imports)
         entry, flags_entry = _entries(context, rank, place, question)
-        if (said := cache.load(entry)) is not None:
-            return said, list(answers.judge(rank, world, said))
-        findings = []
-        if available < (_TO_IMPORT if imports or modified else _TO_START):
+        if (cached := cache.load(entry)) is not None:
+            findings += answers.judge(rank, world, cached)
+        elif not (is_enough if imports or modified else can_start):
             why = f"only {gib(available)} of memory is available, and the model that serves may need it"
             findings.append(unknown(node, "the flags and the architecture" if imports else "the image", why))
             if imports:
                 options = (cache.load(flags_entry) or {}).get("options", "").split()
                 findings += answers.judge_from_memory(rank, world, options)
-            if modified or available < _TO_START:
-                return {}, findings
             question = _question(context, rank, program, place, imports=False)
+        if cached is not None or (findings and (modified or not can_start)):
+            return cached or {}, [*findings, *(_still_starts(context, rank, world) if can_start else ())]
         context.emit(Event(kind="note", text=f"Trying the recipe in {world}", subject=node))
-        done = run_trial(context, rank, question, deadline=_WITH_MODS_SECONDS if modified else _TRIAL_SECONDS)
+        said = _run(context, rank, question)
     except OrchestrateError as failure:
-        return {}, [unknown(node, "the engine", failure.message)]
-    redact = Redactor(value for name, value in context.secrets.items() if name != "HF_ENDPOINT")
-    said = answers.read_answers(redact(done.output))
-    if "started" not in said:
-        return {}, [answers.could_not_start(rank, Completed(done.status, redact(done.output), redact(done.errors)))]
-    # Redaction could mangle a flag's name, and a list that lacks a flag which was just accepted is not whole.
+        return cached or {}, [*findings, unknown(node, "the engine", failure.message)]
+    if isinstance(said, Finding):
+        return {}, [*findings, said]
+    # A list that lacks a flag which was just accepted is not whole.
     listed = said.pop("options", "")
-    is_whole = listed == answers.read_answers(done.output).get("options")
-    if "flags" in said and is_whole and not answers.strange_flags(rank.command, listed.split()):
+    if "flags" in said and listed and not answers.strange_flags(rank.command, listed.split()):
         cache.save(flags_entry, {"options": listed})
     judged = list(answers.judge(rank, world, said))
     # An error is asked about again each time, since its cure may lie outside what the entry depends on.

@@ -10,6 +10,7 @@ from orchestrator.config.spec import Spec
 from orchestrator.engines.flags import Args, Flags
 from orchestrator.findings import Finding
 from orchestrator.nodes.facts import Facts
+from orchestrator.planning.layout import Slot
 from orchestrator.planning.plan import Rank
 from orchestrator.preflight.found import error, unknown, warning
 from orchestrator.text import gib
@@ -32,6 +33,7 @@ def split(spec: Spec, args: Args, config: Config) -> Iterator[Finding]:
         message = f"{spec.recipe.model} has {odd}, which do not split {attention} ways."
         fix = "Use a tensor-parallel size that divides them"
         fix += f", or split by layers with `{flags.sizes[1]}`." if flags.sizes[1:] else "."
+        fix += "" if may_pad else " If the image pads them, add `waive: [model_not_divisible]`."
         yield (warning if may_pad else error)("model_not_divisible", "", message, fix)
     quantization = config.get("quantization_config")
     blocks = quantization.get("weight_block_size") if isinstance(quantization, dict) else None
@@ -74,7 +76,7 @@ def least_share(spec: Spec, args: Args, config: Config) -> float:
     return share
 
 
-def _room(rank: Rank, facts: Facts, staying: int, args: Args) -> tuple[float, float]:
+def _room(rank: Rank | Slot, facts: Facts, staying: int, args: Args) -> tuple[float, float]:
     """What the rank's GPUs hold once eviction is done, and how much of that the engine lets itself use."""
     if facts.unified_memory:
         total = facts.memory.get("MemTotal", 0)
@@ -90,7 +92,7 @@ def _room(rank: Rank, facts: Facts, staying: int, args: Args) -> tuple[float, fl
 def fit(
     spec: Spec,
     args: Args,
-    ranks: Sequence[Rank],
+    ranks: Sequence[Rank | Slot],
     facts: Mapping[str, Facts],
     staying: Mapping[str, int],
     *,
@@ -108,9 +110,11 @@ def fit(
         limit = f"{gib(allowed)} at this memory fraction" if allowed < there else gib(max(there, 0))
         message = f"The weights of {spec.recipe.model} are {gib(size)}, and the engine can have {limit} on {nodes}."
         fix = "Use more nodes or a smaller quantisation" + (", or raise the fraction." if size < there * 0.9 else ".")
-        yield (error if size * least_share(spec, args, config) > allowed else warning)(
-            "model_too_large", "", message, fix
-        )
+        if size * least_share(spec, args, config) > allowed:
+            fix += " If the image keeps part of the weights on disk, add `waive: [model_too_large]`."
+            yield error("model_too_large", "", message, fix)
+        else:
+            yield warning("model_too_large", "", message, fix)
     elif memory.context_flag and not any(key.startswith("kv-cache-memory") for key in args):
         tokens = sizing.context_length(config, args.get(memory.context_flag))
         if (needed := tokens * _kv_bytes_per_token(engine.flags, args, config)) > allowed - size:

@@ -122,7 +122,7 @@ def prepare(context: Context, request: Request, state: State, number: int, lock:
     def stage() -> staging.Staged:
         assert lock
         with lock.lent_during_download():
-            return staging.stage(context, known, exact=replaying)
+            return staging.stage(context, known, exact=replaying, vet=preflight.refuse_misfit)
 
     def running_as(pins: Pins | None) -> bool:
         return fetch and not request.restart and pins is not None and is_running(with_pins(context, pins), deployment)

@@ -1,9 +1,10 @@
 """Puts a recipe's image and weights on its nodes: fetched once, copied over the interconnect, and pinned."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from orchestrator.config.sizing import Config
 from orchestrator.config.spec import PROJECTOR, Pins
 from orchestrator.findings import Finding
 from orchestrator.planning.context import Context
@@ -39,12 +40,24 @@ def preview(context: Context, known: Pins | None) -> Staged:
     return Staged(_pins(image, models, whole_only=True), copies=copies, holdings=holdings, weights=models[0].whole_copy)
 
 
-def stage(context: Context, known: Pins | None, *, refresh: bool = False, exact: bool = False) -> Staged:
-    """Keeps to `known` where it still can. `exact` refuses anything else, and `refresh` asks for the newest."""
+def stage(
+    context: Context,
+    known: Pins | None,
+    *,
+    refresh: bool = False,
+    exact: bool = False,
+    vet: Callable[[Context, Config, int], None] | None = None,
+) -> Staged:
+    """Keeps to `known` where it still can. `exact` refuses anything else, and `refresh` asks for the newest.
+
+    `vet` is shown the model's config and size before any download, and may refuse.
+    """
     known = known or Pins()
     holdings = read_holdings(context, known, remember=True)
     models = stagings(context, holdings, known, exact=exact)
     findings = [finding for model in models for finding in model.prepare(refresh=refresh, exact=exact)]
+    if vet and not exact and (listing := models[0].to_download):
+        vet(context, listing.config, listing.size)
     image = ImageStaging(context, holdings.images, known, exact=exact) if holdings.images else None
     began = time.monotonic()
     findings += image.run(refresh=refresh) if image else []

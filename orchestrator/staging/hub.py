@@ -1,15 +1,18 @@
 """The Hugging Face hub, asked through a child process on the head."""
 
 import posixpath
+import re
 import shlex
 import sys
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from orchestrator.errors import Refusal
 from orchestrator.nodes.facts import Facts
+from orchestrator.nodes.scripts.weights import NEVER_A_MODEL
 from orchestrator.planning.context import Context
 from orchestrator.staging.tasks import Meter, NodeTask, TaskFailed
 from orchestrator.staging.wants import Want
@@ -28,6 +31,16 @@ class Listing:
     commit: str
     files: dict[str, int]
     blobs: dict[str, str]
+    config: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def size(self) -> int:
+        """Of the largest set of weights. What lies beside that may be a second copy, or stay unloaded."""
+        sets: Counter[str] = Counter()
+        for name, size in self.files.items():
+            if name.endswith(".gguf") or (name.endswith(".safetensors") and "/" not in name):
+                sets[re.sub(r"[-_]\d+", "", name)] += 0 if NEVER_A_MODEL.search(name) else size
+        return max(sets.values(), default=0)
 
 
 def not_writable(facts: Facts, folder: str, wanted: str = "") -> Refusal:
@@ -59,7 +72,7 @@ def describe(context: Context, want: Want, revision: str | None) -> Listing:
         fix = f"For a GGUF repository, write `{want.repo}:QUANT`."
         raise Refusal(f"{want.repo} has no safetensors or PyTorch weights.", fix, code="model_not_found")
     sizes, blobs = ({name: found["files"][name][key] for name in chosen} for key in ("size", "blob"))
-    return Listing(found["commit"], sizes, blobs)
+    return Listing(found["commit"], sizes, blobs, found["config"] if want.gguf is None else {})
 
 
 def download(context: Context, want: Want, listing: Listing, files: Sequence[str]) -> None:
@@ -98,6 +111,7 @@ def _ask(context: Context, want: Want, progress: Callable[[int], None], **argume
         raise Refusal(f"{name} has no revision {revision}.", fix, code="model_not_found")
     if "RepositoryNotFoundError" in kinds:
         fix = f"Check the name. If the model is private, {token}."
+        fix += " For a folder, give its full path." if want.extra else ""
         raise Refusal(f"The hub has no model {name}, and no node has a whole copy.", fix, code="model_not_found")
     # The Xet client raises no PermissionError. Its folder and the saved token lie beside the hub's.
     if "PermissionError" in kinds or "Permission denied (os error 13)" in result["said"]:

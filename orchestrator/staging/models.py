@@ -48,6 +48,11 @@ class ModelStaging:
     def whole_copy(self) -> Place | None:
         return self.place(self._source) if self._source else None
 
+    @property
+    def to_download(self) -> hub.Listing | None:
+        """Known after `prepare`."""
+        return None if self._source else self._listing
+
     def problems(self) -> list[Finding]:
         return errors_in(self._findings())
 

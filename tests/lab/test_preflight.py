@@ -121,6 +121,20 @@ def test_an_mtu_mismatch_a_stale_gid_and_a_wrong_interface_in_one_pass(serving):
     assert "mtu 9000" in found["mtu_mismatch", "spark-a"]
 
 
+def test_a_container_that_docker_cannot_start(serving):
+    found = refused(serving, container={"security_opt": ["no-such-option"]})
+    assert "no-such-option" in found["docker_refused", "spark-a"]
+
+
+def test_a_path_that_a_flag_names_is_mounted_or_is_the_images_or_is_refused(serving):
+    """The template is on the head alone, and `/orchestrate` exists only inside a container."""
+    serving.head.run("mkdir -p ~/templates && echo text >~/templates/t.jinja")
+    args = {"chat-template": "~/templates/t.jinja", "spec-model": "/srv/drafts/lost", "tokenizer": "/orchestrate"}
+    found = refused(serving, args=args, before=["test -s /home/*/templates/t.jinja"])
+    assert list(found) == [("weights_missing", "spark-a")]
+    assert "/srv/drafts/lost" in found["weights_missing", "spark-a"]
+
+
 def test_a_mod_that_fails(serving):
     mod = serving.controller.work / "recipes/broken/run.sh"
     mod.parent.mkdir(parents=True, exist_ok=True)

@@ -247,11 +247,24 @@ def test_only_a_certain_answer_refuses(said, expected):
         ('docker: Error response from daemon: could not select device driver "" with capabilities', "gpu_unavailable"),
         ("[FATAL tini (7)] exec bash failed: No such file or directory", "command_not_found"),
         ("patch: hunk 1 FAILED\norchestrate: mod fix failed with status 1", "mod_failed"),
-        ("docker: context canceled", "check_unknown"),
+        ("the connection broke", "check_unknown"),
     ],
 )
 def test_a_trial_that_does_not_start(errors, code):
     assert answers.could_not_start(planned()[1][0], Completed(125, "", errors)).code == code
+
+
+@pytest.mark.parametrize(
+    ("said", "code"),
+    [
+        ('CDI device injection failed: failed to stat CDI host device "/dev/nvidia-uvm"', "gpu_unavailable"),
+        ("mkdir /var/lib/docker/containers/0a1b: read-only file system", "docker_refused"),
+    ],
+)
+def test_what_docker_cannot_start_is_refused_in_dockers_words(said, code):
+    errors = f"docker: Error response from daemon: {said}\n\nRun 'docker run --help' for more information\n"
+    found = answers.could_not_start(planned()[1][0], Completed(125, "", errors))
+    assert (verdicts([found]), found.message.endswith(said)) == ([f"error {code}"], True)
 
 
 def test_ray_must_be_the_same_everywhere():
@@ -263,7 +276,8 @@ def test_a_pass_is_cached_until_what_it_depends_on_changes(tmp_path):
     program = tmp_path / "venv/bin/llama-server"
     program.parent.mkdir(parents=True)
     program.write_text(
-        '#!/bin/sh\necho >>"$0.runs"\ncase "$*" in *--bad*) echo "error: invalid argument: --bad"; exit 1; esac'
+        '#!/bin/sh\n[ "$1" = --help ] || echo >>"$0.runs"\n'
+        'case "$*" in *--bad*) echo "error: invalid argument: --bad"; exit 1; esac'
     )
     program.chmod(0o755)
     (tmp_path / "a/m/m.gguf").write_bytes(b"GGUF\3" + bytes(19))

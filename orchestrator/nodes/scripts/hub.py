@@ -7,9 +7,11 @@ memory and threads end with the download.
 from __future__ import annotations
 
 import hashlib
+import json
 import os
 import re
 import sys
+import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -35,7 +37,21 @@ def describe(name: str, revision: str | None) -> dict[str, Any]:
         return file.rfilename, {"size": 0, "blob": None}
 
     with ThreadPoolExecutor(16) as pool:
-        return {"commit": info.sha, "files": dict(pool.map(measure, info.siblings or ()))}
+        files = dict(pool.map(measure, info.siblings or ()))
+    config = read_config(name, info.sha) if "config.json" in files else {}
+    return {"commit": info.sha, "files": files, "config": config}
+
+
+def read_config(name: str, commit: str | None) -> Any:
+    """Outside the cache, where it would look like the start of a copy. A gated model's refusal shows here already."""
+    from huggingface_hub import hf_hub_download
+
+    with tempfile.TemporaryDirectory() as folder:
+        text = Path(hf_hub_download(name, "config.json", revision=commit, cache_dir=folder)).read_bytes()
+    with suppress(ValueError):
+        if isinstance(config := json.loads(text), dict):
+            return config
+    return {}
 
 
 def unfinished() -> list[Path]:
