@@ -7,6 +7,7 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import NamedTuple
 
+from orchestrator.diagnosis.catalogue import signatures
 from orchestrator.diagnosis.reader import read_lines
 from orchestrator.diagnosis.remedy import advice, remedy
 from orchestrator.diagnosis.scan import scan
@@ -42,6 +43,17 @@ def diagnose(
         finding.model_copy(update={"node": node_of.get(finding.node, finding.node)})
         for finding in judge(stories, failed=failed)
     ]
+
+
+def lost_a_peer(log: str) -> bool:
+    """Whether this one rank's log says only that another had gone."""
+    return [finding.code for finding in judge(scan(log.splitlines(), ""), failed=True)[:1]] == ["peer_lost"]
+
+
+def is_consequence(code: str) -> bool:
+    """Whether another rank's death is enough to explain a finding."""
+    kinds = {signature.kind for signature in signatures() if signature.code == code}
+    return bool(kinds & {"symptom", "echo", "wait", "aftermath"}) and "cause" not in kinds
 
 
 def judge(stories: Sequence[Story], *, failed: bool = False) -> list[Finding]:

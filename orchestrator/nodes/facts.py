@@ -1,9 +1,12 @@
 """What is known about a node. None means that it could not be read, which is not the same as empty."""
 
+import posixpath
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
 LABEL = "orchestrate."
+TICKS_A_SECOND = 100
 Runtime = Literal["docker", "process"]
 
 
@@ -57,6 +60,9 @@ class Process:
     inner_pid: int = 0
     """Its id inside its container."""
     visible_gpus: str | None = None
+    stopped: bool = False
+    """By a signal, such as SIGSTOP."""
+    cpu_seconds: float = field(default=0, compare=False)
 
 
 @dataclass(frozen=True)
@@ -83,6 +89,8 @@ class Container:
     """`all`, a list of indices or UUIDs, or empty for no access."""
     host_network: bool = True
     published_ports: tuple[int, ...] = ()
+    ended: float | None = None
+    """By the node's clock."""
 
     @property
     def active(self) -> bool:
@@ -123,6 +131,12 @@ class Instance:
     """What its node was called when it was launched."""
     head: str = ""
     """Who launched it, as `ID@HOSTNAME`. The first release did not say."""
+    ended: float | None = None
+    """By the head's clock."""
+    frozen: str = ""
+    """What keeps a rank that has not ended from running, such as `its container is paused`."""
+    resume: str = ""
+    """The command on its node that undoes that."""
 
 
 @dataclass(frozen=True)
@@ -172,3 +186,12 @@ class Facts:
 
     def interface_with(self, address: str) -> Interface | None:
         return next((i for i in self.interfaces or () if any(a.split("/")[0] == address for a in i.addresses)), None)
+
+
+def engine_processes(processes: Sequence[Process], rank_pid: int) -> list[Process]:
+    """A rank's descendants, less the scripts that hold and guard its engine."""
+    line = [rank_pid] if rank_pid else []
+    for pid in line:
+        line += [process.pid for process in processes if process.parent == pid]
+    below = (process for process in processes if process.pid in line[1:])
+    return [process for process in below if posixpath.basename("".join(process.argv[:1])) not in ("bash", "sleep")]

@@ -1,13 +1,15 @@
 """A node's facts, in one round trip."""
 
 import json
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
 from orchestrator.errors import Refusal
 from orchestrator.nodes import parsers
-from orchestrator.nodes.facts import LABEL, Container, Facts, Instance, Process, Runtime
+from orchestrator.nodes.facts import LABEL, Container, Facts, Instance, Process, Runtime, engine_processes
 from orchestrator.nodes.shell import Shell
 
 Item = TypeVar("Item")
@@ -15,14 +17,16 @@ LABELS_FORMAT = 1
 _NOT_INSTALLED = 127
 # systemd can say "starting" for ever, as when a splash screen never quits.
 _LONGEST_BOOT_SECONDS = 300
+# A smaller difference between two clocks may be only the time that the answer took.
+_LONGEST_TRANSIT_SECONDS = 2
 
 
 def gather(shell: Shell, *, brief: bool = False) -> Facts:
     """`brief` leaves interfaces, units and sudo rules unknown."""
-    return read_facts(shell.node, shell.call("facts", deadline=45, brief=brief))
+    return read_facts(shell.node, shell.call("facts", deadline=45, brief=brief), time.time())
 
 
-def read_facts(node: str, raw: Mapping[str, Any]) -> Facts:
+def read_facts(node: str, raw: Mapping[str, Any], now: float = 0) -> Facts:
     unreadable: dict[str, str] = {}
 
     def parsed(name: str, parse: Callable[[str], tuple[Item, ...]]) -> tuple[Item, ...] | None:
@@ -44,6 +48,8 @@ def read_facts(node: str, raw: Mapping[str, Any]) -> Facts:
     user_units = parsed("user_units", partial(parsers.parse_units, of_user=True)) or ()
     starting = raw.get("system", {}).get("output", "").strip() in ("initializing", "starting")
     uptime = parsers.number(raw["uptime"] or "") or 0
+    ranks = (*_in_docker(node, raw["state"], containers or ()), *_supervised(node, raw["supervised"], processes))
+    ahead = raw.get("clock", now) - now
     return Facts(
         node=node,
         **{name: raw[name] for name in ("hostname", "arch", "kernel", "user", "uid", "home", "state", "hub")},
@@ -60,7 +66,7 @@ def read_facts(node: str, raw: Mapping[str, Any]) -> Facts:
         listeners=parsed("listeners", parsers.parse_listeners) or parsers.parse_proc_listeners(raw["tcp"]),
         containers=containers,
         units=None if units is None else units + user_units,
-        instances=(*_in_docker(node, raw["state"], containers or ()), *_supervised(node, raw["supervised"], processes)),
+        instances=tuple(_with_condition(rank, processes, ahead) for rank in ranks),
         foreign=tuple(_in_docker(node, raw["state"], containers or (), ours=False)),
         sudo_rules=raw.get("sudo", {}).get("output", ""),
         unreadable=unreadable,
@@ -73,7 +79,10 @@ def _in_docker(node: str, state: str, containers: Sequence[Container], *, ours: 
         folder = container.labels.get(f"{LABEL}state")
         if folder is not None and (folder == state) == ours:
             exit_code = None if container.active else container.exit_code
-            yield _instance(node, "docker", container.name, container.labels, container.pid, exit_code)
+            rank = _instance(node, "docker", container.name, container.labels, container.pid, exit_code)
+            if container.status == "paused":
+                rank = replace(rank, frozen="its container is paused", resume=f"docker unpause {container.name}")
+            yield replace(rank, ended=None if container.active else container.ended)
 
 
 def _supervised(node: str, found: Sequence[Mapping[str, Any]], processes: Sequence[Process]) -> Iterator[Instance]:
@@ -84,7 +93,19 @@ def _supervised(node: str, found: Sequence[Mapping[str, Any]], processes: Sequen
             labels = json.loads(rank["labels"] or "")
         except ValueError:
             continue
-        yield _instance(node, "process", rank["folder"], labels, pid, parsers.number(rank["status"] or ""))
+        instance = _instance(node, "process", rank["folder"], labels, pid, parsers.number(rank["status"] or ""))
+        yield replace(instance, ended=rank.get("ended"))
+
+
+def _with_condition(rank: Instance, processes: Sequence[Process], clock_ahead: float) -> Instance:
+    if rank.ended and abs(clock_ahead) > _LONGEST_TRANSIT_SECONDS:
+        return replace(rank, ended=rank.ended - clock_ahead)
+    stopped = [process for process in engine_processes(processes, rank.pid) if process.stopped]
+    if rank.frozen or not stopped:
+        return rank
+    resume = f"kill -CONT {' '.join(str(process.pid) for process in stopped)}"
+    frozen = f"its process {stopped[0].pid} was stopped by a signal"
+    return replace(rank, frozen=frozen, resume=f"sudo {resume}" if rank.runtime == "docker" else resume)
 
 
 def _instance(

@@ -4,9 +4,20 @@ import ipaddress
 import json
 import re
 from collections.abc import Mapping
+from datetime import datetime
 from typing import Any
 
-from orchestrator.nodes.facts import Container, Gpu, GpuHolder, Interface, Listener, Process, RdmaDevice, Unit
+from orchestrator.nodes.facts import (
+    TICKS_A_SECOND,
+    Container,
+    Gpu,
+    GpuHolder,
+    Interface,
+    Listener,
+    Process,
+    RdmaDevice,
+    Unit,
+)
 from orchestrator.text import MIB
 
 
@@ -87,6 +98,8 @@ def parse_process(raw: Mapping[str, Any]) -> Process | None:
         memory=(number(status.get("RssAnon", "")) or 0) * 1024,
         inner_pid=number(status.get("NSpid", "").rpartition("\t")[2]) or pid,
         visible_gpus=raw["devices"][0].partition("=")[2] if raw["devices"] else None,
+        stopped=after_name[0] == "T",
+        cpu_seconds=sum(number(ticks) or 0 for ticks in after_name[11:13]) / TICKS_A_SECOND,
     )
 
 
@@ -135,6 +148,7 @@ def _container(raw: Mapping[str, Any]) -> Container:
         gpus=_container_gpus(host, dict(entry.split("=", 1) for entry in config.get("Env") or ())),
         host_network=host_network,
         published_ports=tuple(filter(None, (number(binding.get("HostPort", "")) for binding in bindings))),
+        ended=datetime.fromisoformat(state["FinishedAt"]).timestamp() if state.get("FinishedAt") else None,
     )
 
 

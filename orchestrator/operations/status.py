@@ -1,21 +1,23 @@
 """What runs: the stored intent beside what the nodes say."""
 
+from contextlib import suppress
 from typing import Literal
 
 from orchestrator.config.inventory import Inventory
 from orchestrator.disk import state_dir
-from orchestrator.errors import Refusal
+from orchestrator.errors import OrchestrateError, Refusal
 from orchestrator.model import Value
-from orchestrator.nodes.cluster import Cluster
+from orchestrator.nodes.cluster import Cluster, each
 from orchestrator.nodes.facts import Facts
 from orchestrator.records.lock import Holder, current_holder, lender, pull_lock
 from orchestrator.records.report import Verdict
 from orchestrator.records.state import Deployment, load_state
 from orchestrator.records.store import readable
 from orchestrator.records.team import load_team
-from orchestrator.recovery.observe import RankStatus, rank_statuses
+from orchestrator.recovery.observe import RankStatus, always_answers, rank_statuses
 from orchestrator.rollout import access
 from orchestrator.rollout.ownership import Seen, instances_in, look_at, with_nodes_in_use
+from orchestrator.rollout.vitals import take_vitals
 
 _NO_NOTE = "the head has lost its note of these ranks, and will not repair them; run"
 
@@ -23,7 +25,7 @@ _NO_NOTE = "the head has lost its note of these ranks, and will not repair them;
 class DeploymentStatus(Value):
     name: str
     state: Literal["running", "rolling_out", "broken", "parked", "down", "unknown"]
-    """`running` says only that every rank is alive; `verdict` is what the probes last made of it."""
+    """`running`: every rank runs, and the server answers or computes. `verdict` is what the probes last said."""
     rollout: int | None
     verdict: Verdict | None
     last_good: int | None
@@ -54,9 +56,10 @@ def status(inventory: Inventory) -> Status:
     inventory = with_nodes_in_use(inventory, state)
     with Cluster(inventory, state_dir()) as cluster:
         seen = look_at(cluster, (node.name for node in inventory.nodes))
-    names = dict.fromkeys([*state.wanted, *(instance.deployment for instance in instances_in(seen))])
+        names = dict.fromkeys([*state.wanted, *(instance.deployment for instance in instances_in(seen))])
+        found = each(names, lambda name: _deployment_status(name, state.of(name), cluster, seen, holder))
     return Status(
-        deployments=tuple(_deployment_status(name, state.of(name), seen, holder) for name in names),
+        deployments=tuple(found.values()),
         nodes=tuple(
             NodeStatus(
                 name=name,
@@ -73,32 +76,47 @@ def status(inventory: Inventory) -> Status:
     )
 
 
-def _deployment_status(name: str, deployment: Deployment, seen: Seen, holder: Holder | None) -> DeploymentStatus:
+def _deployment_status(
+    name: str, deployment: Deployment, cluster: Cluster, seen: Seen, holder: Holder | None
+) -> DeploymentStatus:
     ranks = rank_statuses(name, deployment, seen)
     states = {rank.state for rank in ranks}
+    endpoint, damage, vitals, must_answer = "", "", "answers", False
+    try:
+        spec = readable(deployment.current or 0).spec()
+    except Refusal as error:
+        damage = f"{error.message} It cannot be repaired until `orchestrate up {name}` has recorded it again"
+    else:
+        endpoint, must_answer = spec.endpoint, always_answers(spec, deployment)
+        if deployment.wanted and deployment.verdict and states == {"running"} and spec.nodes[0].name in cluster:
+            with suppress(OrchestrateError):
+                vitals = take_vitals(spec, cluster)
+    frozen = "; ".join(
+        f"{rank.rank} is frozen: {rank.frozen}. On {rank.node}, `{rank.resume}` lets it go on"
+        for rank in instances_in(seen)
+        if rank.deployment == name and rank.frozen
+    )
     conditions = {
         "down": not deployment.wanted and deployment.current,
         "rolling_out": holder and holder.number and deployment.verdict is None,
         "parked": deployment.parked,
-        "broken": states & {"exited", "missing"},
-        "unknown": "unknown" in states or not deployment.current,
+        "broken": states & {"exited", "missing", "frozen"} or (vitals == "silent" and must_answer),
+        "unknown": "unknown" in states or not deployment.current or vitals == "silent",
         "running": True,
     }
-    endpoint = damage = ""
-    try:
-        endpoint = readable(deployment.current or 0).spec().endpoint
-    except Refusal as error:
-        damage = f"{error.message} It cannot be repaired until `orchestrate up {name}` has recorded it again"
     outdated = access.outdated(load_state(), load_team()).get(name)
     details = {
         f"{_NO_NOTE} `orchestrate up {name}` or `orchestrate down {name}`": not deployment.current,
         f"ranks were left behind; `orchestrate down {name}` removes them": not deployment.wanted,
         damage: damage,
         deployment.parked: deployment.parked,
+        frozen: frozen,
+        "its ranks are there, but the server answers nothing and does no work": vitals == "silent",
         "kept for debugging; nothing unattended will touch it until a reboot": deployment.kept_for_debugging,
         f"a repair is waiting: {deployment.waiting}": deployment.waiting,
         "generation is failing, and its counters have stopped": deployment.stall,
         f"it {outdated} until it is restarted": outdated,
+        "the server is too busy to answer": vitals == "busy",
     }
     return DeploymentStatus.model_validate(
         {

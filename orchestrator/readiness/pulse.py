@@ -1,4 +1,4 @@
-"""Two cheap looks at a server: whether it has loaded, and whether it still works."""
+"""Cheap looks at a server: whether it is there, whether it has loaded, and whether it still works."""
 
 from typing import Any
 
@@ -18,6 +18,11 @@ class Pulse(Value):
     """The server answered 4xx, which is no sign of a hang."""
     activity: str | None
     """Changes whenever the token counters or KV use move. None when the server publishes neither."""
+
+
+def answers_at_all(url: str) -> bool:
+    """A refusal is an answer too, so this needs no key."""
+    return Client(url).fetch("/v1/models", timeout=GLANCE).status is not None
 
 
 def is_answering(url: str, api_key: str | None) -> bool:

@@ -69,6 +69,8 @@ class Deployment(_Open):
     waiting: str = ""
     """What a repair is waiting for."""
     stall: Stall | None = None
+    had_metrics: bool = False
+    """An unattended look has read its ranks' counters."""
 
     @property
     def way_back(self) -> int | None:

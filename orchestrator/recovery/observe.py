@@ -2,16 +2,19 @@
 
 from typing import Literal
 
+from orchestrator.config.spec import Spec
 from orchestrator.model import Value
 from orchestrator.nodes.facts import Facts
 from orchestrator.records.state import Deployment
 from orchestrator.rollout.ownership import Seen, instances_in
 
+RankState = Literal["running", "frozen", "exited", "missing", "unknown"]
+
 
 class RankStatus(Value):
     name: str
     node: str
-    state: Literal["running", "exited", "missing", "unknown"]
+    state: RankState
     exit_code: int | None = None
 
 
@@ -22,9 +25,14 @@ def rank_statuses(name: str, deployment: Deployment, seen: Seen) -> list[RankSta
     for rank, node in (expected | {rank: instance.node for rank, instance in found.items()}).items():
         facts = seen.get(node)
         if instance := found.get(rank):
-            status = RankStatus(name=rank, node=node, state="running" if instance.running else "exited")
-            statuses.append(status.model_copy(update={"exit_code": instance.exit_code}))
+            state: RankState = "frozen" if instance.frozen else "running" if instance.running else "exited"
+            statuses.append(RankStatus(name=rank, node=node, state=state, exit_code=instance.exit_code))
         else:
             known = isinstance(facts, Facts) and (facts.containers is not None or not deployment.in_docker)
             statuses.append(RankStatus(name=rank, node=node, state="missing" if known else "unknown"))
     return statuses
+
+
+def always_answers(spec: Spec, deployment: Deployment) -> bool:
+    """Whether silence is a fault. An unknown server with no metrics may take one request at a time."""
+    return bool(spec.recipe.server.api) or deployment.had_metrics

@@ -7,10 +7,8 @@ from datetime import UTC, datetime
 
 from orchestrator import readiness
 from orchestrator.config.spec import Spec
-from orchestrator.diagnosis import diagnose
 from orchestrator.disk import state_dir
 from orchestrator.errors import OrchestrateError, Refusal
-from orchestrator.findings import Finding, errors_in
 from orchestrator.nodes.cluster import Cluster
 from orchestrator.nodes.facts import Facts
 from orchestrator.planning.layout import served_name
@@ -20,14 +18,14 @@ from orchestrator.records.report import Report, Trigger
 from orchestrator.records.state import Deployment, load_state, update_state
 from orchestrator.records.store import Record, Request, create_record, newest_first, readable
 from orchestrator.recovery import triage
-from orchestrator.recovery.observe import rank_statuses
+from orchestrator.recovery.observe import always_answers, rank_statuses
 from orchestrator.rollout import intent
 from orchestrator.rollout.aftercare import notify
 from orchestrator.rollout.control import Control, listen_for_signals
+from orchestrator.rollout.first_cause import first_to_end
 from orchestrator.rollout.ownership import Seen, instances_in, look_at
-from orchestrator.rollout.reporting import save_report
 from orchestrator.rollout.teardown import tear_down
-from orchestrator.rollout.verify import server_url
+from orchestrator.rollout.vitals import server_url, take_vitals
 from orchestrator.rollout.worker import finish, replay
 from orchestrator.text import authority, printable
 
@@ -72,6 +70,7 @@ def look_after(name: str, control: Control) -> None:
 
 def _look(name: str, deployment: Deployment, spec: Spec, secrets: Mapping[str, str]) -> triage.Look:
     nodes, pulse = [spec.inventory.head.name, *deployment.ranks.values()], None
+    ending, silent = "", False
     with Cluster(spec.inventory, state_dir()) as cluster:
         seen = look_at(cluster, nodes)
         ranks = rank_statuses(name, deployment, seen)
@@ -79,13 +78,24 @@ def _look(name: str, deployment: Deployment, spec: Spec, secrets: Mapping[str, s
             # Only full facts say whether a node is still booting. One that gave no answer is not asked twice.
             answered = [node for node, facts in seen.items() if isinstance(facts, Facts)]
             seen = {**seen, **look_at(cluster, answered, brief=False)}
+            ending = _why_ended(name, deployment, cluster, seen)
         elif deployment.verdict:
             key, patience = secrets.get(spec.inventory.api_key or ""), min(_PULSE_SECONDS, spec.recipe.hang_after)
             with server_url(spec, cluster) as url:
                 pulse = readiness.take_pulse(url, served_name(spec), key, patience)
             if spec.recipe.prefill and not pulse.generated:
                 pulse = pulse.model_copy(update={"activity": _activity_behind_router(spec, cluster, seen, key)})
-    return triage.Look(ranks, seen, pulse, time.time(), time.monotonic(), name)
+            if not pulse.generated and pulse.activity is None and always_answers(spec, deployment):
+                silent = take_vitals(spec, cluster) == "silent"
+    return triage.Look(ranks, seen, pulse, time.time(), time.monotonic(), name, ending, silent)
+
+
+def _why_ended(name: str, deployment: Deployment, cluster: Cluster, seen: Seen) -> str:
+    ranks = [rank for rank in instances_in(seen) if rank.deployment == name]
+    with suppress(Refusal):
+        if not ranks and (report := Record(deployment.current or 0).report()).verdict == "failed":
+            return f"rollout {report.number} failed: {report.findings[0].message.splitlines()[0].rstrip('.')}"
+    return str(first_to_end(cluster, deployment.ranks, ranks) or "a rank had ended")
 
 
 def _activity_behind_router(spec: Spec, cluster: Cluster, seen: Seen, key: str | None) -> str | None:
@@ -132,8 +142,6 @@ def _relaunch(
             elif lasting:
                 notify(spec.inventory, record.secrets(), "failed", name, f"{name}: {report.summary}", record.number)
             update_state(lock, intent.looked_at, name, {"waiting": f"{cause.code}: {cause.message}"})
-        elif decision.action == "repair":
-            _add_cause(record, report, name)
 
 
 def _was_refused_before(report: Report) -> bool:
@@ -144,20 +152,6 @@ def _was_refused_before(report: Report) -> bool:
                 alike = earlier.verdict == "refused" and earlier.findings[0].code == report.findings[0].code
                 return alike and record.request().unattended
     return False
-
-
-def _add_cause(record: Record, report: Report, name: str) -> None:
-    """Puts into the report what the old ranks' logs say of their end, such as the memory guard."""
-    logs = {
-        path.stem.removeprefix(f"{name}."): path for path in sorted((record.logs / "stopped").glob(f"{name}.*.log"))
-    }
-    for cause in errors_in(diagnose(logs))[:1]:
-        earlier = Finding(
-            **cause.model_dump() | {"severity": "warning", "message": f"Before this repair: {cause.message}"}
-        )
-        position = len(errors_in(report.findings))
-        findings = (*report.findings[:position], earlier, *report.findings[position:])
-        save_report(record, report.model_copy(update={"findings": findings}))
 
 
 def main() -> None:

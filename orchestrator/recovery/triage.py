@@ -9,7 +9,6 @@ from orchestrator.readiness import Pulse
 from orchestrator.records.state import Deployment, Stall
 from orchestrator.recovery.observe import RankStatus
 from orchestrator.rollout.ownership import Seen, instances_in
-from orchestrator.rollout.watch import how_it_ended
 from orchestrator.text import duration
 
 MOST_ATTEMPTS = 3
@@ -26,6 +25,10 @@ class Look:
     uptime: float
     """A clock that setting the date does not move."""
     name: str = ""
+    ending: str = ""
+    """Why ranks have ended: the first of them to do so, or the failure after which they were removed."""
+    silent: bool = False
+    """A server that should always answer gives no answer of any kind, and does no work."""
 
 
 @dataclass(frozen=True)
@@ -45,26 +48,31 @@ def decide(deployment: Deployment, look: Look, hang_after: float, every: float) 
         return Decision()
     if waiting := _waiting_for(look):
         return Decision(changes={"waiting": waiting, "stall": None})
-    dead = [rank for rank in look.ranks if rank.state != "running"]
+    dead = [rank for rank in look.ranks if rank.state in ("exited", "missing")]
+    frozen = next((rank for rank in look.ranks if rank.state == "frozen"), None)
     if rebooted and dead:
         # A reboot of a deployment that had come up well is no sign of a crash loop.
         attempts = 0 if deployment.verdict == "ready" else deployment.attempts
         return _relaunch(deployment, attempts, "boot", f"{' and '.join(rebooted)} rebooted", look.now, 0)
     if dead:
-        reason = f"{dead[0].name} {how_it_ended(dead[0].exit_code)}"
-        return _relaunch(deployment, deployment.attempts, "repair", reason, look.now, every)
-    if look.pulse is None:
+        return _relaunch(deployment, deployment.attempts, "repair", look.ending, look.now, every)
+    if look.pulse is None and not frozen:
         launched_by = {rank.rollout for rank in instances_in(look.seen) if rank.deployment == look.name}
         if launched_by - {deployment.current}:
             reason = f"rollout {deployment.current} lost its runner before it had stopped the old ranks"
             return _relaunch(deployment, deployment.attempts, "repair", reason, look.now, every)
         return Decision("adopt", "the rollout that launched these ranks lost its runner")
-    stall = _stall(deployment.stall, look.pulse, look.uptime, next(iter(facts.values())).boot_id)
+    activity = "none" if frozen or look.silent else _activity_while_failing(look.pulse)
+    stall = _stall(deployment.stall, activity, look.uptime, next(iter(facts.values())).boot_id)
     if stall and look.uptime - stall.since >= hang_after:
-        reason = f"generation failed for {duration(look.uptime - stall.since)} with no sign of work"
+        what = "the server answered nothing" if look.silent else "generation failed"
+        what = f"{frozen.name} was frozen" if frozen else what
+        reason = f"{what} for {duration(look.uptime - stall.since)} with no sign of work"
         return replace(_relaunch(deployment, deployment.attempts, "repair", reason, look.now, every), hung=True)
-    proven = look.pulse.generated and look.now - deployment.last_attempt > _PROVEN_SECONDS
-    return Decision(changes={"stall": stall, "waiting": "", "attempts": 0 if proven else deployment.attempts})
+    proven = look.pulse and look.pulse.generated and look.now - deployment.last_attempt > _PROVEN_SECONDS
+    had_metrics = deployment.had_metrics or bool(look.pulse and look.pulse.activity)
+    attempts = 0 if proven else deployment.attempts
+    return Decision(changes={"stall": stall, "waiting": "", "attempts": attempts, "had_metrics": had_metrics})
 
 
 def _waiting_for(look: Look) -> str:
@@ -78,10 +86,15 @@ def _waiting_for(look: Look) -> str:
     return next((f"Docker on {rank.node} does not answer" for rank in look.ranks if rank.state == "unknown"), "")
 
 
-def _stall(earlier: Stall | None, pulse: Pulse, uptime: float, boot_id: str) -> Stall | None:
+def _activity_while_failing(pulse: Pulse | None) -> str | None:
+    if not pulse or pulse.generated or pulse.refused:
+        return None
+    return pulse.activity if pulse.reachable else "none"
+
+
+def _stall(earlier: Stall | None, activity: str | None, uptime: float, boot_id: str) -> Stall | None:
     """Counters stay flat through a healthy long prefill too, so only time tells a hang. Without them, nothing does."""
-    activity = pulse.activity if pulse.reachable else "unreachable"
-    if pulse.generated or pulse.refused or activity is None:
+    if activity is None:
         return None
     if earlier and (earlier.activity, earlier.boot_id) == (activity, boot_id):
         return earlier

@@ -55,6 +55,7 @@ def begun(
         kept_for_debugging=False,
         waiting="",
         stall=None,
+        had_metrics=False,
     )
 
 

@@ -20,6 +20,7 @@ from orchestrator.records.team import load_team, save_team
 from orchestrator.rollout import access, aftercare, fast_load, intent
 from orchestrator.rollout.control import Control, Interrupted
 from orchestrator.rollout.evict import evict
+from orchestrator.rollout.first_cause import before_a_repair, first_to_end
 from orchestrator.rollout.launch import launch
 from orchestrator.rollout.ownership import name_this_head
 from orchestrator.rollout.prepare import Prepared, look_around, prepare
@@ -27,6 +28,7 @@ from orchestrator.rollout.reporting import build_report
 from orchestrator.rollout.teardown import tear_down
 from orchestrator.rollout.timing import timed
 from orchestrator.rollout.verify import Outcome, await_server, probe_server
+from orchestrator.rollout.vitals import ranks_of
 from orchestrator.rollout.watch import Watch
 from orchestrator.text import Redactor
 
@@ -46,6 +48,7 @@ class Rollout:
         self._before = Deployment()
         self._prepared: Prepared | None = None
         self._after: dict[str, Facts] = {}
+        self._noticed: list[Finding] = []
         self._evicting = self._launched = False
         self.owns_ranks = False
         """The ranks are this rollout's to keep or stop: it launched them, or took them over from a killed runner."""
@@ -105,7 +108,11 @@ class Rollout:
         self.journal.phase("evict")
         for stop in assessment.plan.stops:
             self.journal.note(f"stopping {stop.name}: {stop.reason}", stop.node)
+        name, repairing = self.spec.name, self.request.trigger == "repair" and self._before.verdict != "failed"
+        placed = self._before.ranks if self._before.wanted and self._before.verdict else {}
+        first = first_to_end(self._cluster, placed, ranks_of(name, context.facts.values())) if repairing else None
         self._after = evict(context, assessment, self.record, self._control.halt)
+        self._noticed += before_a_repair(self.record, name, first) if repairing else []
 
     def _launch(self, prepared: Prepared) -> None:
         self._control.stop_if_requested()
@@ -131,13 +138,17 @@ class Rollout:
         self._control.stop_if_requested()
         self.journal.phase("watch", self._before.load_seconds if self._launched else None)
         ranks, tail = prepared.assessment.plan.ranks, None if self.owns_ranks else _LINES_OF_AN_OLD_LOG
-        return Watch(prepared.context, ranks, self.journal, self.record.logs, self._control.halt, tail=tail)
+        adopted, loaded = not self._launched, False
+        with suppress(Refusal):
+            loaded = adopted and Record(self._before.current or 0).report().readiness is not None
+        logs, halt = self.record.logs, self._control.halt
+        return Watch(prepared.context, ranks, self.journal, logs, halt, tail=tail, adopted=adopted, loaded=loaded)
 
     def _conclude(self, outcome: Outcome) -> Report:
         self._control.interruptible = False
         if self._control.requested and outcome.verdict in ("failed", "cancelled"):
             outcome = Outcome("cancelled" if self._control.cancelled or not self.owns_ranks else "interrupted")
-        findings = [*outcome.findings, *(self._prepared.findings if self._prepared else ())]
+        findings = [*outcome.findings, *self._noticed, *(self._prepared.findings if self._prepared else ())]
         findings += self.request.notes if outcome.verdict != "refused" else ()
         if outcome.verdict == "failed":
             self.journal.note(f"failed: {findings[0].message}")

@@ -23,6 +23,7 @@ from orchestrator.records.store import Record, Request, readable
 from orchestrator.rollout.differences import differences
 from orchestrator.rollout.loader import with_best_loader, with_running_loader
 from orchestrator.rollout.ownership import look_at
+from orchestrator.rollout.vitals import ranks_of
 
 _FACTS_GO_STALE_SECONDS = 5
 # Going on regardless would stop the old model for a launch that cannot start.
@@ -73,11 +74,13 @@ def with_pins(context: Context, pins: Pins) -> Context:
     return replace(context, spec=context.spec.model_copy(update={"pins": pins}))
 
 
-def is_running(context: Context, deployment: Deployment) -> bool:
+def is_running(context: Context, deployment: Deployment, *, frozen_too: bool = False) -> bool:
     """Whether a complete set of ranks runs this very spec, with these very secrets."""
     spec = context.spec
-    ranks = [found for facts in context.facts.values() for found in facts.instances if found.deployment == spec.name]
+    ranks = ranks_of(spec.name, context.facts.values())
     if not ranks or {rank.rank for rank in ranks} != deployment.ranks.keys() or deployment.current is None:
+        return False
+    if any(rank.frozen for rank in ranks) and not frozen_too:
         return False
     if {(rank.running, rank.rollout, rank.fingerprint) for rank in ranks} != {
         (True, ranks[0].rollout, fingerprint(spec))
@@ -107,6 +110,8 @@ def _why_restart(context: Context, request: Request, deployment: Deployment) -> 
         if changed := differences(old.spec(), old.secrets(), context.spec, context.secrets):
             return f"restarted for a change in {', '.join(changed)}"
     asked = "--restart was given" if request.restart else "its ranks are not all running as they were launched"
+    frozen = [rank for rank in ranks_of(context.spec.name, context.facts.values()) if rank.frozen]
+    asked = f"{frozen[0].rank} is frozen: {frozen[0].frozen}" if frozen else asked
     return f"restarted because {request.reason or asked}"
 
 
@@ -125,7 +130,9 @@ def prepare(context: Context, request: Request, state: State, number: int, lock:
             return staging.stage(context, known, exact=replaying, vet=preflight.refuse_misfit)
 
     def running_as(pins: Pins | None) -> bool:
-        return fetch and not request.restart and pins is not None and is_running(with_pins(context, pins), deployment)
+        if not fetch or request.restart or pins is None:
+            return False
+        return is_running(with_pins(context, pins), deployment, frozen_too=request.adopt_only)
 
     if replaying and running_as(known):
         context = with_running_loader(context, deployment)

@@ -10,15 +10,16 @@ from orchestrator.config.spec import Spec
 from orchestrator.diagnosis import diagnose
 from orchestrator.errors import OrchestrateError
 from orchestrator.findings import Finding, errors_in
-from orchestrator.nodes.cluster import Cluster
 from orchestrator.nodes.parsers import number
 from orchestrator.planning.context import Context
 from orchestrator.planning.layout import served_name
 from orchestrator.planning.plan import Rank
 from orchestrator.records.report import Verdict
 from orchestrator.results import Readiness
-from orchestrator.rollout.watch import Watch, how_it_ended
-from orchestrator.text import Redactor, authority, duration
+from orchestrator.rollout.first_cause import in_order
+from orchestrator.rollout.vitals import Vitals, ranks_of, server_url, take_vitals
+from orchestrator.rollout.watch import Watch
+from orchestrator.text import Redactor, duration
 from orchestrator.waiting import poll
 
 # Faults that a log may explain better than the probe that met them.
@@ -34,13 +35,6 @@ class Outcome:
     readiness: Readiness | None = None
 
 
-@contextmanager
-def server_url(spec: Spec, cluster: Cluster) -> Iterator[str]:
-    """The server's URL from the head, through SSH if another node serves."""
-    with cluster[spec.nodes[0].name].reach(spec.inventory.server_host(), spec.recipe.port) as address:
-        yield f"http://{authority(*address)}"
-
-
 def _key(context: Context) -> str | None:
     return context.secrets.get(context.spec.inventory.api_key or "")
 
@@ -48,9 +42,52 @@ def _key(context: Context) -> str | None:
 def await_server(watch: Watch) -> Outcome | None:
     """None once the server answers."""
     context = watch.context
+    if frozen := _frozen(watch):
+        return Outcome("failed", frozen)
+    if watch.loaded:
+        return _await_loaded_server(watch)
     with server_url(context.spec, context.cluster) as url:
         answered = _await_answer(url, _key(context), context.spec.recipe.ready.timeout, watch.halt)
     return None if answered else _failure(watch)
+
+
+def _frozen(watch: Watch) -> list[Finding]:
+    """Of adopted ranks; the facts of a launch are older than its ranks."""
+    ranks = ranks_of(watch.context.spec.name, watch.context.facts.values()) if watch.adopted else ()
+    return [
+        Finding(
+            code="generation_hung",
+            severity="error",
+            node=rank.node,
+            message=f"{rank.rank} is frozen: {rank.frozen}.",
+            fix=f"On {rank.node}, `{rank.resume}` lets it go on without a new load.",
+        )
+        for rank in ranks
+        if rank.frozen
+    ]
+
+
+def _await_loaded_server(watch: Watch) -> Outcome | None:
+    """It has answered before, so the time that a load may take is no excuse."""
+    spec, cluster = watch.context.spec, watch.context.cluster
+    seen: set[Vitals] = set()
+
+    def answers() -> bool:
+        seen.add(take_vitals(spec, cluster))
+        return "answers" in seen
+
+    if poll(answers, deadline=spec.recipe.ready.token_timeout, every=1, abandon=watch.halt):
+        return None
+    if watch.halt.is_set():
+        return _failure(watch)
+    node, silence = spec.nodes[0].name, f"The server answered nothing for {duration(spec.recipe.ready.token_timeout)}"
+    if "busy" in seen:
+        message, fix = f"{silence}, while it kept computing.", "Check again when the load is lower."
+        return Outcome(
+            "inconclusive", [Finding(code="server_busy", severity="warning", node=node, message=message, fix=fix)]
+        )
+    message, fix = f"{silence}, and did no work.", f"`orchestrate logs {spec.name}` shows its last lines."
+    return Outcome("failed", [Finding(code="generation_hung", severity="error", node=node, message=message, fix=fix)])
 
 
 def probe_server(watch: Watch) -> Outcome:
@@ -101,25 +138,25 @@ def _log_findings(spec: Spec, watch: Watch, *, failed: bool) -> list[Finding]:
 
 
 def _failure(watch: Watch) -> Outcome:
-    spec, ranks = watch.context.spec, watch.ranks
+    spec = watch.context.spec
     watch.settle(quiet=0.25, deadline=0.8)
-    exits = dict(watch.exits)
+    first = watch.first_exit()
     causes = [
         *(_link_down(node) for node in sorted(watch.links_down)[:1]),
         *(Finding.from_error(error) for error in list(watch.out_of_reach.values())),
-        *_log_findings(spec, watch, failed=bool(exits)),
+        *_log_findings(spec, watch, failed=first is not None),
     ]
     look = "" if errors_in(causes) else "No log shows a cause; `orchestrate logs` prints them."
-    if exits:
-        first = next(rank for rank in ranks if rank.name == next(iter(exits)))
-        message = f"{first.name} {how_it_ended(exits[first.name])}, after reaching: {watch.reached[first.name]}."
+    if first:
+        message = f"{first}, after reaching: {watch.reached[first.rank]}."
         ending = Finding(code="rank_exited", severity="error", node=first.node, message=message, fix=look)
+        errors = in_order(ending, first, errors_in(causes))
     else:
         reached = "; ".join(f"{name}: {text}" for name, text in watch.reached.items())
         message = f"The server did not answer within {duration(spec.recipe.ready.timeout)}. Last reached: {reached}."
         fix = f"If it was still making progress, raise `ready.timeout`. {look}".strip()
-        ending = Finding(code="load_timed_out", severity="error", message=message, fix=fix)
-    return Outcome("failed", [*errors_in(causes), ending, *(cause for cause in causes if cause.severity != "error")])
+        errors = [*errors_in(causes), Finding(code="load_timed_out", severity="error", message=message, fix=fix)]
+    return Outcome("failed", [*errors, *(cause for cause in causes if cause.severity != "error")])
 
 
 def _link_down(node: str) -> Finding:

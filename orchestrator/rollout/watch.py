@@ -11,20 +11,20 @@ from typing import Self
 from orchestrator.diagnosis import milestone
 from orchestrator.errors import OrchestrateError
 from orchestrator.nodes import runtimes
+from orchestrator.nodes.facts import Facts
 from orchestrator.nodes.gather import gather
 from orchestrator.nodes.logs import SavedLog, read_log
 from orchestrator.planning.context import Context
 from orchestrator.planning.plan import Rank
 from orchestrator.records.journal import Journal
+from orchestrator.rollout.first_cause import Ended, first_to_end, how_it_ended
+from orchestrator.rollout.ownership import look_at
+from orchestrator.rollout.vitals import ranks_of
 from orchestrator.text import Redactor
 from orchestrator.waiting import poll
 
 _LINK_CHECK_SECONDS = 3
 _LINES_SEARCHED = 200
-
-
-def how_it_ended(exit_code: int | None) -> str:
-    return "is gone" if exit_code is None else f"exited with status {exit_code}"
 
 
 class Watch:
@@ -39,8 +39,12 @@ class Watch:
         halt: threading.Event,
         *,
         tail: int | None,
+        adopted: bool,
+        loaded: bool,
     ) -> None:
         self.context, self.ranks, self.journal, self.halt, self._tail = context, ranks, journal, halt, tail
+        self.adopted, self.loaded = adopted, loaded
+        """The ranks ran before this rollout; their server has answered before."""
         self._redact = Redactor(context.secrets.values())
         self._done = threading.Event()
         self._last_output = time.monotonic()
@@ -72,6 +76,18 @@ class Watch:
             deadline=deadline,
         )
         self.flush()
+
+    def first_exit(self) -> Ended | None:
+        """The head's exit is the quickest to be seen, so the nodes are asked which came first."""
+        seen = next((rank for name in list(self.exits) for rank in self.ranks if rank.name == name), None)
+        if not seen:
+            return None
+        cluster, nodes = self.context.cluster, {rank.node for rank in self.ranks} - self.out_of_reach.keys()
+        answers = look_at(cluster, sorted(nodes)).values()
+        known = {facts.node: facts for facts in answers if isinstance(facts, Facts) and facts.containers is not None}
+        placed = {rank.name: rank.node for rank in self.ranks if rank.node in known}
+        first = first_to_end(cluster, placed, ranks_of(self.context.spec.name, known.values()))
+        return first or Ended(seen.name, seen.node, self.exits[seen.name])
 
     def flush(self) -> None:
         for log in self.logs.values():

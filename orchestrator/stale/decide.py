@@ -9,7 +9,7 @@ from fnmatch import fnmatchcase
 from orchestrator.config.inventory import Inventory, Keep
 from orchestrator.engines.recognised import RAY
 from orchestrator.findings import Finding
-from orchestrator.nodes.facts import Facts, Instance, Listener, Process
+from orchestrator.nodes.facts import TICKS_A_SECOND, Facts, Instance, Listener, Process
 from orchestrator.stale.obstacles import gpu_in_use, port_in_use
 from orchestrator.stale.owners import ProcessTable
 from orchestrator.stale.programs import SERVERS, is_incidental, program
@@ -18,7 +18,6 @@ from orchestrator.text import GIB
 
 _SMALL_HOLDER = GIB
 _LONGEST_START_SECONDS = 600
-_TICKS_A_SECOND = 100
 _DESKTOP = re.compile(r"Xorg|Xwayland|gnome-(shell|remote|control|session)|mutter|kwin|plasmashell|sunshine|nxnode")
 
 
@@ -164,7 +163,7 @@ def _serves_without_a_gpu(table: ProcessTable, server: Workload) -> bool:
     if facts.holders is None or server.kind == RAY or newest is None:
         return False
     listening = any(listener.port in ports and _holds(table, server, listener) for listener in facts.listeners)
-    return listening and facts.uptime - newest / _TICKS_A_SECOND > _LONGEST_START_SECONDS
+    return listening and facts.uptime - newest / TICKS_A_SECOND > _LONGEST_START_SECONDS
 
 
 def _commands(server: Workload) -> str:

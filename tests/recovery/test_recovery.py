@@ -2,6 +2,7 @@
 
 import itertools
 from contextlib import suppress
+from dataclasses import replace
 
 import pytest
 
@@ -89,7 +90,7 @@ def test_a_crash_loop_parks_after_three_launches_until_a_person_starts_it(worlds
     world.broken.add("/old")
     world.end_ranks()
     assert (world.settle(), len(world.launched)) == ([], 4)
-    assert "parked after 3" in load_state().of("chat").parked
+    assert "parked after 3" in load_state().of("chat").parked and "failed: Garbage" in load_state().of("chat").parked
     world.broken.clear()
     assert world.up().verdict == "ready" and not load_state().of("chat").parked
 
@@ -115,3 +116,18 @@ def test_a_repair_that_is_refused_at_every_look_leaves_one_record_for_each_reaso
         "weights_missing",
         "image_gone",
     ]
+
+
+def test_up_restarts_a_frozen_rank_and_says_why(worlds):
+    world = worlds()
+    world.ranks = {name: replace(rank, frozen="its container is paused") for name, rank in world.ranks.items()}
+    report = world.up()
+    assert report.restarted and "paused" in report.stopped[0].reason
+
+
+def test_a_repair_names_the_rank_that_ended_and_the_command_for_its_log(worlds):
+    world = worlds()
+    world.end_ranks()
+    world.settle()
+    (cause,) = Record(2).report().findings
+    assert (cause.code, cause.node) == ("rank_exited", "a") and "`orchestrate logs --rollout 2`" in cause.fix

@@ -20,9 +20,9 @@ STUCK = GOOD.model_copy(update={"generated": False})
 REBOOTED = Facts("a", boot_id="second")
 
 
-def decided(state="running", *, facts=None, pulse=GOOD, now=10_000, **deployment):
+def decided(state="running", *, facts=None, pulse=GOOD, now=10_000, silent=False, **deployment):
     ranks = [RankStatus(name="a", node="a", state=state)]
-    look = Look(ranks, {"a": facts or Facts("a", boot_id="first")}, pulse, now, now, "chat")
+    look = Look(ranks, {"a": facts or Facts("a", boot_id="first")}, pulse, now, now, "chat", silent=silent)
     return decide(SERVING.model_copy(update=deployment), look, hang_after=600, every=30)
 
 
@@ -66,6 +66,22 @@ def test_decisions(state, given, action):
 def test_a_hang_is_failing_generation_with_flat_counters_for_long(later, change, action):
     stall = decided(pulse=STUCK).changes["stall"]
     assert decided(pulse=STUCK.model_copy(update=change), now=10_000 + later, stall=stall).action == action
+
+
+@pytest.mark.parametrize(
+    ("state", "given", "reason"),
+    [
+        ("frozen", {"pulse": None}, "a was frozen"),
+        ("frozen", {"pulse": None, "verdict": None}, "a was frozen"),
+        ("running", {"pulse": STUCK.model_copy(update={"activity": None}), "silent": True}, "answered nothing"),
+    ],
+)
+def test_what_is_frozen_is_relaunched_after_hang_after_unless_it_goes_on(state, given, reason):
+    stall = decided(state, **given).changes["stall"]
+    assert decided(state, **given, now=10_599, stall=stall).action is None
+    late = decided(state, **given, now=10_600, stall=stall)
+    assert (late.action, late.hung) == ("repair", True) and reason in late.reason
+    assert decided(now=10_600, stall=stall).changes["stall"] is None
 
 
 def test_attempts_are_forgiven_only_after_a_while_of_serving():

@@ -9,6 +9,7 @@ import shutil
 import subprocess
 import threading
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Callable
 
@@ -87,9 +88,19 @@ def rdma_devices() -> list[dict[str, Any]]:
     ]
 
 
+def written_at(path: Path) -> float | None:
+    with suppress(OSError):
+        return path.stat().st_mtime
+    return None
+
+
 def supervised_ranks(folder: Path) -> list[dict[str, Any]]:
     return [
-        {"folder": str(file.parent), **{name: read(file.parent / name) for name in ("labels", "pid", "status")}}
+        {
+            "folder": str(file.parent),
+            "ended": written_at(file.parent / "status"),
+            **{name: read(file.parent / name) for name in ("labels", "pid", "status")},
+        }
         for file in sorted(folder.glob("*/*/labels"))
     ]
 
@@ -143,4 +154,5 @@ def main(brief: bool) -> dict[str, Any]:
         "rdma": rdma_devices(),
         "rdma_files": Path("/dev/infiniband").exists(),
         "supervised": supervised_ranks(state / "ranks"),
+        "clock": time.time(),
     }

@@ -1,0 +1,74 @@
+"""Which rank ended first. The others follow it within moments, each with a complaint of its own."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+from orchestrator.diagnosis import diagnose, is_consequence, lost_a_peer
+from orchestrator.errors import OrchestrateError
+from orchestrator.findings import Finding, errors_in
+from orchestrator.nodes import runtimes
+from orchestrator.nodes.cluster import Cluster
+from orchestrator.nodes.facts import Instance
+from orchestrator.nodes.logs import read_log_within
+from orchestrator.records.store import Record
+from orchestrator.text import Redactor
+
+_LAST_LINES = 200
+
+
+def how_it_ended(exit_code: int | None) -> str:
+    return "is gone" if exit_code is None else f"exited with status {exit_code}"
+
+
+class Ended(NamedTuple):
+    rank: str
+    node: str
+    exit_code: int | None
+
+    def __str__(self) -> str:
+        return f"{self.rank} {how_it_ended(self.exit_code)}"
+
+
+def first_to_end(cluster: Cluster, placed: Mapping[str, str], found: Sequence[Instance]) -> Ended | None:
+    """`placed` gives each rank's node. One that has vanished did not follow another: ranks do not remove themselves."""
+    if gone := [name for name in placed if name not in {rank.rank for rank in found}]:
+        return Ended(gone[0], placed[gone[0]], None)
+    ended = sorted((rank for rank in found if not rank.running), key=lambda rank: rank.ended or 0)
+    if not ended:
+        return None
+    # A rank that crashes can take longer to exit than the one that it brings down.
+    first = next((rank for rank in ended if len(ended) == 1 or not _followed(cluster, rank)), ended[0])
+    return Ended(first.rank, first.node, first.exit_code)
+
+
+def _followed(cluster: Cluster, rank: Instance) -> bool:
+    command = runtimes.log_command(rank.runtime, rank.handle, follow=False, lines=_LAST_LINES)
+    with suppress(OrchestrateError):
+        return lost_a_peer("".join(read_log_within(cluster[rank.node], command, Redactor(()), 10)))
+    return False
+
+
+def in_order(ending: Finding, first: Ended, errors: Sequence[Finding]) -> list[Finding]:
+    """Causes, then the first rank's end, then what the others made of it."""
+    later = [found for found in errors if found.node not in (first.rank, first.node) and is_consequence(found.code)]
+    return [*(found for found in errors if found not in later), ending, *later]
+
+
+def before_a_repair(record: Record, name: str, first: Ended | None) -> list[Finding]:
+    """Warnings that say why the old ranks ended, from the logs that this record saved of them."""
+    saved = sorted((record.logs / "stopped").glob(f"{name}.*.log"))
+    logs = {path.stem.removeprefix(f"{name}."): path for path in saved}
+    causes = errors_in(diagnose(logs))
+    if first:
+        fix = f"`orchestrate logs --rollout {record.number}` prints its log, as stopped/{name}.{first.rank}."
+        message = f"{first}, before any other rank."
+        ending = Finding(
+            code="rank_exited", severity="error", node=first.node, message=message, fix=fix * (first.rank in logs)
+        )
+        ordered = in_order(ending, first, causes)
+        causes = list(dict.fromkeys([ordered[0], ending]))
+    return [
+        cause.model_copy(update={"severity": "warning", "message": f"Before this repair: {cause.message}"})
+        for cause in causes[: 2 if first else 1]
+    ]
