@@ -2,6 +2,8 @@
 
 from enum import IntEnum
 
+MAKE_ROOM = "Make room there: `orchestrate clean` shows what takes the disk, and removes what you choose."
+
 
 class Exit(IntEnum):
     DONE = 0
@@ -19,7 +21,8 @@ class OrchestrateError(Exception):
     def __init__(self, message: str, fix: str = "", *, code: str = "error", node: str = "") -> None:
         super().__init__(message)
         self.message = message
-        self.fix = fix
+        # A download, a copy or a pull can fill the disk half way, and then fails in its own program's words.
+        self.fix = MAKE_ROOM if "no space left on device" in message.lower() else fix
         self.code = code
         self.node = node
 

@@ -16,6 +16,7 @@ TASKS = {
         "init": ("init:init", "Look at the hosts and write an inventory."),
         "doctor": ("preview:doctor", "Run the pre-flight checks alone."),
         "autostart": ("autostart:autostart", "Relaunch after a reboot, and repair after a crash or a hang."),
+        "clean": ("clean:clean", "List the weights, images and caches on the nodes, and remove some."),
         "uninstall": ("uninstall:uninstall", "Stop everything, and remove what orchestrate put on the nodes."),
     },
     "Write a recipe": {

@@ -55,6 +55,12 @@ def offline_facts(spec: Spec) -> dict[str, Facts]:
     }
 
 
+def cache_name(spec: Spec, node: str) -> str:
+    """One cache for each image: kernels compiled by another have produced garbage."""
+    image = spec.recipe.container and spec.pins.images.get(node, spec.recipe.container.image)
+    return f"cache/{hashlib.sha256((image or spec.name).encode()).hexdigest()[:12]}"
+
+
 def plan_ranks(
     spec: Spec, slots: Sequence[Slot], facts: Mapping[str, Facts], taken_ports: Set[int], number: int
 ) -> tuple[Rank, ...]:
@@ -120,8 +126,7 @@ class _Builder:
         spec, container, facts = self.spec, self.spec.recipe.container, self.facts[slot.node]
         folder, ports = _folder(spec, slot, facts), self._ports(seat)
         image = container and spec.pins.images.get(slot.node, container.image)
-        # One cache for each image: kernels compiled by another have produced garbage.
-        cache = f"{facts.state}/cache/{hashlib.sha256((image or spec.name).encode()).hexdigest()[:12]}"
+        cache = f"{facts.state}/{cache_name(spec, slot.node)}"
         own = self._own_environment(slot, seat, _CONTAINER_CACHE if container else cache)
         env = {name: value for name, value in (own | spec.recipe.env | dict(slot.env)).items() if value}
         secrets = self._secret_variables(seat)

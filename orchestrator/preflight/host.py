@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from orchestrator.config.spec import Spec
+from orchestrator.errors import MAKE_ROOM
 from orchestrator.findings import Finding
 from orchestrator.nodes.facts import Facts
 from orchestrator.planning.plan import Rank
@@ -95,4 +96,4 @@ def folders(facts: Facts, ranks: Sequence[Rank], rooms: Mapping[str, Mapping[str
     if (free := rooms[own]["free"]) < _LITTLE_ROOM:
         report = error if free < _NO_ROOM else warning
         message = f"{gib(free)} is free in {facts.state}, which holds logs and compiled kernels."
-        yield report("disk_full" if free < _NO_ROOM else "disk_low", facts.node, message, "Make room there.")
+        yield report("disk_full" if free < _NO_ROOM else "disk_low", facts.node, message, MAKE_ROOM)

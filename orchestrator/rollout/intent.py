@@ -112,6 +112,11 @@ def taken_down(state: State, names: Sequence[str]) -> State:
     return state.stopped(names)
 
 
+def forgotten(state: State, names: Sequence[str]) -> State:
+    kept = {name: deployment for name, deployment in state.deployments.items() if name not in names}
+    return state.model_copy(update={"deployments": kept})
+
+
 def looked_at(state: State, name: str, changes: Mapping[str, object]) -> State:
     """What an unattended look has counted, or is waiting for."""
     return state.changed(name, **changes)

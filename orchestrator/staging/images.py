@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from contextlib import closing
 
 from orchestrator.config.spec import Pins
-from orchestrator.errors import Refusal
+from orchestrator.errors import MAKE_ROOM, Refusal
 from orchestrator.findings import Finding
 from orchestrator.nodes.cluster import each, try_each
 from orchestrator.planning.context import Context
@@ -154,7 +154,7 @@ class ImageStaging:
         at = self._held[node]
         if at.free is not None and at.free < image.size:
             message = f"{node}: {self._name} needs {gib(image.size)} in {at.store}, and {gib(at.free)} is free."
-            raise Refusal(message, "Make room; `docker system df` shows what takes it.", code="disk_full", node=node)
+            raise Refusal(message, MAKE_ROOM, code="disk_full", node=node)
 
     def _copy(self, source: str, node: str, image: Image) -> None:
         copy(self._context, self._name, source, node, [{"image": image.id, "size": image.size}])

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Mapping
 
 from orchestrator.config.spec import Pins, Weights
-from orchestrator.errors import Refusal
+from orchestrator.errors import MAKE_ROOM, Refusal
 from orchestrator.findings import Finding, errors_in
 from orchestrator.nodes.cluster import each
 from orchestrator.nodes.scripts.weights import PARTIAL
@@ -162,7 +162,7 @@ class ModelStaging:
             raise hub.not_writable(self._context.facts[node], blocker, room.folder)
         if (needed := self._bytes_needed(node, listing)) + _RESERVE > room.free:
             message = f"{node}: {self._want.name} needs {gib(needed)} more in {room.folder}; {gib(room.free)} is free."
-            raise Refusal(message, "Make room there.", code="disk_full", node=node)
+            raise Refusal(message, MAKE_ROOM, code="disk_full", node=node)
 
     def _take_lock(self) -> Lock:
         """A pull and a rollout may both want this model, and must not write the same partial files."""

@@ -1,0 +1,33 @@
+"""`clean` against real Docker on two nodes."""
+
+from tests.lab.driving import STATE, answers, codes, fresh, run_json, up
+from tests.lab.test_staging import build_image, image_id
+
+
+def test_it_spares_what_runs_and_what_passed_and_removes_the_rest(lab):
+    fresh(lab)
+    build_image(lab.head, "served", "served")
+    for name in ("spare", "theirs"):
+        build_image(lab.worker, name, name)
+    lab.worker.run("docker create --name parked theirs true")
+    lab.worker.run("cp -r /srv/models/toy /srv/models/roots", "root")
+    lab.recipe("chat", container={"image": "served"})
+    up(lab)
+    lab.worker.run(f"docker exec $(docker ps -q) mkdir -p /var/cache/orchestrate/kernels/one && ls {STATE}/cache")
+
+    items = {(item["node"], item["name"]): item for item in run_json(lab, "clean")["items"]}
+    [cache] = [name for node, name in items if node == "spark-b" and name.startswith("cache/")]
+    for name in ("served:latest", "/srv/models/toy", cache):
+        assert items["spark-b", name]["needed_by"] == ["chat (running)"]
+    assert items["spark-b", "theirs:latest"]["needed_by"] == ["the stopped container parked"]
+    assert codes(run_json(lab, "clean", "spare", "served", expect=2)) == ["in_use"] and image_id(lab.worker, "spare")
+
+    done = run_json(lab, "clean", "spare", "/srv/models/roots", expect=1)
+    assert not image_id(lab.worker, "spare") and answers(lab)
+    assert done["findings"][0]["fix"] == "On spark-b: sudo rm -r /srv/models/roots"
+
+    run_json(lab, "down")
+    assert "last good" in run_json(lab, "clean", "served", expect=2)["findings"][0]["message"]
+    run_json(lab, "clean", "--forget", "chat", "served", cache, "--node", "spark-b")
+    assert image_id(lab.head, "served") and not lab.worker.run("docker images -q 'orchestrate-keep/*'").stdout
+    assert not image_id(lab.worker, "served") and not lab.worker.run(f"ls {STATE}/cache").stdout
