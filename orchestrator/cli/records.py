@@ -1,6 +1,7 @@
 """The commands that read recorded rollouts."""
 
 from datetime import datetime
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -59,12 +60,21 @@ def report(
     inventory: InventoryOption = None,
     markdown: Annotated[bool, typer.Option("--markdown", help="Print it as Markdown.")] = False,
     html: Annotated[bool, typer.Option("--html", help="Print it as one self-contained page.")] = False,
+    bundle: Annotated[bool, typer.Option("--bundle", help="Write an anonymous file for a bug report.")] = False,
+    output: Annotated[Path | None, typer.Option("-o", "--output", metavar="OUT", help="Where the bundle goes.")] = None,
     as_json: Json = False,
 ) -> None:
     """Example: orchestrate report 12 --html > report.html"""
-    if markdown + html + as_json > 1:
-        raise Refusal("Choose one of --markdown, --html and --json.", code="usage")
+    if markdown + html + (as_json or bundle) > 1:
+        raise Refusal("Choose one of --markdown, --html, --json and --bundle.", code="usage")
+    if output and not bundle:
+        raise Refusal("-o is for --bundle.", "Send the other forms to a file with `>`.", code="usage")
     with at_head(inventory) as head:
+        if bundle:
+            from orchestrator.cli.bundle import write_bundle  # It loads much that reading a record does not need.
+
+            write_bundle(head, number, output, as_json)
+            return
         found, damaged = head.call(recorded.report, number)
         warn(damaged)
         if as_json:
