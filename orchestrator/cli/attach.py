@@ -36,4 +36,6 @@ def cancel(inventory: InventoryOption = None, as_json: Json = False) -> None:
         elif number := head.call(cancel_pull):
             show_pull(await_pull(head, number), as_json)
         else:
-            raise Refusal("No rollout or pull is under way.", "`orchestrate down` stops what runs.", code="not_running")
+            raise Refusal(
+                "No rollout or pull is under way.", "`orchestrate down --all` stops what runs.", code="not_running"
+            )

@@ -26,6 +26,7 @@ _COMMAND = re.compile(
     r"(?<=`)orchestrate [a-z][^`\n]*(?=`)|(?:^|(?<=: )|(?<=&& ))orchestrate [a-z][^`\n]*?(?= &&| +#|$)", re.MULTILINE
 )
 _TAKES_A_RECIPE = ("up", "pull", "plan", "doctor", "validate")
+_TO_FILL_IN = ("RECIPE", "NAME")
 # Without a name these fail or, where a second deployment runs, may act on that one.
 _NEEDS_A_NAME = ("up", "pull", "plan", "down")
 # The fields that hold our own advice. Logs, users' files and a model's words are in none of them.
@@ -139,8 +140,7 @@ def _completed(command: str, typed: Typed, deployment: str) -> str:
     named = bool(rest) and not rest[0].startswith("-")
     if verb in _NEEDS_A_NAME and deployment and not named and "--all" not in rest:
         rest, named = [deployment, *rest], True
-    # A word in capitals is for the user to fill in.
-    if verb in _TAKES_A_RECIPE and named and re.fullmatch(r"\w[\w.-]*", rest[0]) and not rest[0].isupper():
+    if verb in _TAKES_A_RECIPE and named and re.fullmatch(r"\w[\w.-]*", rest[0]) and rest[0] not in _TO_FILL_IN:
         recipe, *settings = typed.recipe_words(rest[0])
         given = shlex.join(settings)
         rest = [shlex.quote(recipe), *([given] if given not in command else []), *rest[1:]]

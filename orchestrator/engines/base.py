@@ -110,6 +110,8 @@ class Api:
     """Caps thinking for the whole server."""
     fixes: Mapping[str, str] = field(default_factory=dict)
     """By finding code, in its own flags. `readiness/advice.py` fills in the braces."""
+    settings: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """The flags that those fixes name, as `flag=value` in a recipe's `args`."""
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import json
 import math
+import shlex
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -99,6 +100,12 @@ def as_text(value: object) -> str:
 
 def dashed(key: str) -> str:
     return key if key.startswith("-") else f"--{key}"
+
+
+def as_settings(*settings: str) -> str:
+    """How a message gives changes to `args`, each as `flag=value`. An empty value removes the flag."""
+    words = [word for setting in settings for word in ("--set", f"args.{setting}")]
+    return f"`{shlex.join(words)}`"
 
 
 def argparse_words(args: Mapping[str, FlagValue], can_negate: Callable[[str], bool] = lambda key: False) -> list[str]:

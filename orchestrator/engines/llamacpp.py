@@ -120,6 +120,14 @@ _FIXES = {
     "reasoning_budget_ignored": "A request's cap applies only while --reasoning-budget is -1, with a template that "
     "marks thoughts.",
 }
+_SETTINGS = {
+    "garbage_output": ("cache-type-k=", "cache-type-v=", "flash-attn="),
+    "reasoning_leaked": ("jinja=true", "reasoning-format=deepseek"),
+    "answer_in_reasoning": ("reasoning={seen_state}",),
+    "thinking_default_wrong": ("reasoning={thinking}",),
+    "tool_call_unparsed": ("jinja=true",),
+    "reasoning_budget_ignored": ("reasoning-budget=-1",),
+}
 
 ENGINE = Engine(
     "llamacpp",
@@ -147,5 +155,6 @@ ENGINE = Engine(
         template_route="/apply-template",
         cap=lambda limit: {"thinking_budget_tokens": limit, "reasoning_budget_tokens": limit},
         fixes=_FIXES,
+        settings=_SETTINGS,
     ),
 )

@@ -125,6 +125,16 @@ _FIXES = {
     "tool_call_unparsed": "Start SGLang with --tool-call-parser {tool_parser}.",
     "reasoning_budget_ignored": "Start SGLang with --enable-strict-thinking and --reasoning-parser {reasoning_parser}.",
 }
+_PARSER = "reasoning-parser={reasoning_parser}"
+_SETTINGS = {
+    **dict.fromkeys(("reasoning_leaked", "reasoning_dropped", "schema_suppresses_reasoning"), (_PARSER,)),
+    "answer_in_reasoning": (_PARSER, "default-chat-template-kwargs={seen}"),
+    "thinking_default_wrong": ("default-chat-template-kwargs={expected}",),
+    "schema_ignored": (_PARSER, "grammar-backend="),
+    "whitespace_runaway": ("constrained-json-disable-any-whitespace=true",),
+    "tool_call_unparsed": ("tool-call-parser={tool_parser}",),
+    "reasoning_budget_ignored": ("enable-strict-thinking=true", _PARSER),
+}
 
 ENGINE = Engine(
     "sglang",
@@ -161,5 +171,6 @@ ENGINE = Engine(
         cap=lambda limit: {"custom_params": {"thinking_budget": limit}},
         cap_variable="SGLANG_MAX_THINK_TOKENS",
         fixes=_FIXES,
+        settings=_SETTINGS,
     ),
 )

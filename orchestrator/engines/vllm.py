@@ -157,6 +157,24 @@ _FIXES = {
     "reasoning_budget_ignored": "{match}. If the log says that reasoning token IDs failed to initialise, set "
     "--reasoning-config.",
 }
+_PARSER = "reasoning-parser={reasoning_parser}"
+_SETTINGS = {
+    **dict.fromkeys(
+        (
+            "reasoning_leaked",
+            "reasoning_dropped",
+            "schema_ignored",
+            "reasoning_budget_ignored",
+            "schema_suppresses_reasoning",
+        ),
+        (_PARSER,),
+    ),
+    "answer_in_reasoning": (_PARSER, "default-chat-template-kwargs={seen}"),
+    "thinking_default_wrong": ("default-chat-template-kwargs={expected}",),
+    "generation_hung": ("enforce-eager=true",),
+    "garbage_output": ("load-format=",),
+    "tool_call_unparsed": ("enable-auto-tool-choice=true", "tool-call-parser={tool_parser}"),
+}
 
 ENGINE = Engine(
     "vllm",
@@ -196,5 +214,11 @@ ENGINE = Engine(
     ),
     takes_parsers=True,
     tools_switch="enable-auto-tool-choice",
-    api=Api(listed_is_loaded=True, tokenize_field="prompt", raw_tokens_field="return_token_ids", fixes=_FIXES),
+    api=Api(
+        listed_is_loaded=True,
+        tokenize_field="prompt",
+        raw_tokens_field="return_token_ids",
+        fixes=_FIXES,
+        settings=_SETTINGS,
+    ),
 )

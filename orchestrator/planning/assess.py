@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from orchestrator.config.rules import key_problems
 from orchestrator.config.spec import Spec
+from orchestrator.engines.flags import as_settings
 from orchestrator.findings import Finding
 from orchestrator.nodes import sudo
 from orchestrator.nodes.facts import Facts, Instance
@@ -222,7 +223,10 @@ def _room(spec: Spec, slots: Sequence[Slot], facts: Facts, found: Clearance) -> 
                 message = (
                     f"{slot.name} asks for {gib(need)} of {gib(total)}, and what stays there holds {gib(staying)}."
                 )
-                fix = f"Lower {spec.recipe.server.memory.flag}, or stop what stays."
+                # A little stays free for the system.
+                share = (total - staying) * 100 // total - 5
+                lower = as_settings(f"{spec.recipe.server.memory.flag}={share / 100}")
+                fix = f"Ask for less with {lower}, or stop what stays." if share > 0 else "Stop what stays."
                 yield Finding(code="memory_wont_fit", severity="error", node=facts.node, message=message, fix=fix)
 
 

@@ -4,6 +4,7 @@ import difflib
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
+from orchestrator.engines.flags import as_settings
 from orchestrator.findings import Finding
 from orchestrator.nodes.shell import Completed
 from orchestrator.planning.plan import Rank
@@ -104,7 +105,9 @@ def judge(rank: Rank, world: str, answers: Answers) -> Iterator[Finding]:
         if flag in answers:
             name, *known = answers[flag].split(" | ")
             nearest = difflib.get_close_matches(name, known, cutoff=0.5) or known
-            yield error("unknown_parser", node, f"{world} has no {flag} named {name}.", f"It has {', '.join(nearest)}.")
+            example = "".join(f" Name one, as in {as_settings(f'{flag}={one}')}." for one in nearest[:1])
+            fix = f"It has {', '.join(nearest)}.{example}"
+            yield error("unknown_parser", node, f"{world} has no {flag} named {name}.", fix)
     if "raised" in answers:
         yield _raised(node, world, answers)
     if "unasked" in answers:

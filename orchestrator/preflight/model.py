@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from orchestrator.config import sizing
 from orchestrator.config.sizing import Config
 from orchestrator.config.spec import Spec
-from orchestrator.engines.flags import Args, Flags
+from orchestrator.engines.flags import Args, Flags, as_settings
 from orchestrator.findings import Finding
 from orchestrator.nodes.facts import Facts
 from orchestrator.planning.layout import Slot
@@ -32,7 +32,11 @@ def split(spec: Spec, args: Args, config: Config) -> Iterator[Finding]:
         may_pad = _is_modified(spec) or _overridden(args) or args.get("device") == "cpu"
         message = f"{spec.recipe.model} has {odd}, which do not split {attention} ways."
         fix = "Use a tensor-parallel size that divides them"
-        fix += f", or split by layers with `{flags.sizes[1]}`." if flags.sizes[1:] else "."
+        if flags.sizes[1:]:
+            tensor, pipeline = flags.sizes[:2]
+            stages = size * (flags.count(args, pipeline) or 1)
+            fix += f", or split by layers with {as_settings(f'{tensor}=1', f'{pipeline}={stages}')}"
+        fix += "."
         fix += "" if may_pad else " If the image pads them, add `waive: [model_not_divisible]`."
         yield (warning if may_pad else error)("model_not_divisible", "", message, fix)
     quantization = config.get("quantization_config")
@@ -50,7 +54,7 @@ def split(spec: Spec, args: Args, config: Config) -> Iterator[Finding]:
     ):
         message = f"Its experts are {width} wide, which {size} ranks cannot share in whole blocks of {block}."
         flag = flags.by_expert.format(size=size)
-        yield warning("model_not_divisible", "", message, f"Unless the image pads them, add `{flag}`.")
+        yield warning("model_not_divisible", "", message, f"Unless the image pads them, add `{flag}` to `args`.")
 
 
 def _is_modified(spec: Spec) -> bool:
@@ -109,7 +113,8 @@ def fit(
     elif size > allowed:
         limit = f"{gib(allowed)} at this memory fraction" if allowed < there else gib(max(there, 0))
         message = f"The weights of {spec.recipe.model} are {gib(size)}, and the engine can have {limit} on {nodes}."
-        fix = "Use more nodes or a smaller quantisation" + (", or raise the fraction." if size < there * 0.9 else ".")
+        fix = "Use more nodes or a smaller quantisation"
+        fix += f", or raise the fraction with {as_settings(f'{memory.flag}=0.9')}." if size < there * 0.9 else "."
         if size * least_share(spec, args, config) > allowed:
             fix += " If the image keeps part of the weights on disk, add `waive: [model_too_large]`."
             yield error("model_too_large", "", message, fix)
@@ -120,9 +125,11 @@ def fit(
         if (needed := tokens * _kv_bytes_per_token(engine.flags, args, config)) > allowed - size:
             message = f"One request of {tokens} tokens needs about {gib(needed)} of KV cache; "
             message += f"the weights leave {gib(allowed - size)}."
-            yield warning(
-                "kv_cache_too_small", "", message, f"Lower `{memory.context_flag}`, or raise `{memory.flag}`."
-            )
+            # Half of what would fit, since the engine needs some of that room for itself.
+            length = max(int(tokens * (allowed - size) / needed) // 2048, 1) * 1024
+            shorter = as_settings(f"{memory.context_flag}={length}")
+            fix = f"Shorten the context, as with {shorter}, or raise `args.{memory.flag}`."
+            yield warning("kv_cache_too_small", "", message, fix)
     if memory.allowed_gap and min(rooms)[0] < (1 - memory.allowed_gap) * max(rooms)[0]:
         node = ranks[rooms.index(min(rooms))].node
         message = f"{gib(min(rooms)[0])} will be free, against {gib(max(rooms)[0])} elsewhere. "

@@ -3,6 +3,7 @@
 import json
 from typing import NamedTuple
 
+from orchestrator.engines.flags import as_settings
 from orchestrator.findings import Finding, Severity
 from orchestrator.readiness.reading import Fault
 from orchestrator.readiness.run import ProbeRun
@@ -143,18 +144,21 @@ def fix_for(run: ProbeRun, code: str) -> str:
     family, thinking = run.family, run.expected.thinking
     reasoning_parser, *_ = *family.parsers("reasoning", run.server.engine), "NAME"
     tool_parser, *_ = *family.parsers("tools", run.server.engine), "NAME"
+    expected = json.dumps(family.off if thinking == "off" else family.on)
+    seen = json.dumps(family.on if thinking == "on" else family.off)
+    values = {"reasoning_parser": reasoning_parser, "tool_parser": tool_parser, "thinking": thinking}
     fix = run.server.api.fixes.get(code, ADVICE[code].fix).format(
         match=f"Use the reasoning parser that matches the model (--reasoning-parser {reasoning_parser})",
-        reasoning_parser=reasoning_parser,
-        tool_parser=tool_parser,
-        thinking=thinking,
-        as_expected=f"'{json.dumps(family.off if thinking == 'off' else family.on)}'",
-        as_seen=f"'{json.dumps(family.on if thinking == 'on' else family.off)}'",
+        as_expected=f"'{expected}'",
+        as_seen=f"'{seen}'",
+        **values,
     )
     running = run.server.reasoning_parser
     if running is not None and "--reasoning-parser" in fix:
         fix += f" It now runs with {running or 'no reasoning parser'}."
-    return fix
+    values |= {"expected": expected, "seen": seen, "seen_state": "on" if thinking == "on" else "off"}
+    settings = [setting.format(**values) for setting in run.server.api.settings.get(code, ())]
+    return f"{fix} For a recipe, that is {as_settings(*settings)}." if settings else fix
 
 
 def finding_for(run: ProbeRun, fault: Fault, severity: Severity, probe: str) -> Finding:

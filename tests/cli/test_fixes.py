@@ -1,0 +1,62 @@
+"""A fix that names an engine's flag gives a `--set`, and that works as printed."""
+
+import json
+import re
+import shlex
+from types import SimpleNamespace
+
+import pytest
+
+from orchestrator.engines import families, llamacpp, sglang, vllm
+from orchestrator.findings import errors_in
+from orchestrator.planning.assess import Company, assess
+from orchestrator.preflight import model
+from orchestrator.readiness.advice import fix_for
+from tests.config.support import BASE, cli, write
+from tests.hosts import Host, spec_for
+
+FIXES = [
+    (engine, code)
+    for engine in (vllm.ENGINE, sglang.ENGINE, llamacpp.ENGINE)
+    for code, fix in engine.api.fixes.items()
+    if "--" in fix or "{match}" in fix
+]
+
+
+def settings_in(fix):
+    return shlex.split(re.search("`(--set [^`]+)`", fix)[1])
+
+
+@pytest.mark.parametrize(("engine", "code"), FIXES, ids=str)
+def test_the_setting_in_a_probes_fix_gives_the_flags_that_it_names(engine, code):
+    server = SimpleNamespace(engine=engine.name, api=engine.api, reasoning_parser=None)
+    run = SimpleNamespace(family=families.family_of("Qwen3"), expected=SimpleNamespace(thinking="off"), server=server)
+    fix = fix_for(run, code)
+    prose = fix.partition("`--set")[0]
+    recipe = write("./r.yaml", BASE.replace("vllm", engine.name))
+    planned = cli("plan", recipe, "--offline", "-i", "one-spark", "--json", *settings_in(fix))
+    command = json.loads(planned.stdout)["ranks"][0]["command"]
+    for setting in settings_in(fix)[1::2]:
+        flag, _, value = setting.replace("args.", "--", 1).partition("=")
+        words = {"": [], "true": [flag]}.get(value, [flag, value])
+        assert flag in prose and " ".join(words) in " ".join(command).replace(f"{flag}=", f"{flag} ")
+        assert value or flag not in command
+
+
+def test_the_setting_for_heads_that_do_not_split_cures_it():
+    spec, config = spec_for(args={"tensor-parallel-size": "3"}), {"num_attention_heads": 64, "num_key_value_heads": 8}
+    (finding,) = model.split(spec, spec.recipe.args, config)
+    args = dict(setting.removeprefix("args.").split("=") for setting in settings_in(finding.fix)[1::2])
+    assert spec.recipe.server.flags.parallel_size(args) == 3 and not list(model.split(spec, args, config))
+
+
+def test_the_setting_for_a_model_that_does_not_fit_beside_another_cures_it():
+    host = Host()
+    host.ours("other", port=8001, gib=60)
+
+    def refusals(fraction):
+        spec = spec_for(addresses=[None], args={"gpu-memory-utilization": fraction})
+        return errors_in(assess(spec, {"a": host.facts()}, 1, Company(alongside=True)).plan.findings)
+
+    (finding,) = refusals("0.8")
+    assert finding.code == "memory_wont_fit" and not refusals(settings_in(finding.fix)[1].partition("=")[2])
