@@ -35,7 +35,7 @@ test-slow: $(READY)
 	$(PYTEST) tests/lab -m slow --durations 15
 
 faults: $(READY)
-	$(PYTEST) tests/lab/test_faults.py -q -p tests.lab.fault_table
+	$(PYTEST) tests/lab/test_faults*.py -q -p tests.lab.fault_table
 
 bench: $(READY)
 	$(BIN)/python -m tests.lab.bench $(ROWS)

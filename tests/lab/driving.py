@@ -1,6 +1,8 @@
 """Using the product in the lab as its owner would, and looking at what it did."""
 
 import json
+import re
+import shlex
 
 from tests.lab.rig import recipes, wait_for
 
@@ -92,3 +94,41 @@ def install_glm(lab):
     lab.head.run("systemctl daemon-reload && systemctl enable --now glm", "root")
     lab.worker.run(f"docker run --detach --name glm-worker --restart always {options}")
     wait_for(lambda: answers(lab, model="glm"), "the old model")
+
+
+class Laptop:
+    """One user's machine, with a home of its own. It shares the working folder, and so the recipes."""
+
+    def __init__(self, lab, name):
+        self.lab, self.home = lab, lab.controller.home / name
+        self.home.mkdir()
+        (self.home / ".ssh").symlink_to(lab.controller.home / ".ssh")
+        self.inventory = self.home / ".config/orchestrate/inventories/sparks.yaml"
+        self.env = {"HOME": str(self.home), "ORCHESTRATE_INVENTORY": str(self.inventory)}
+
+    def __call__(self, line, expect=0):
+        return run_json(self.lab, *shlex.split(line), expect=expect, env=self.env)
+
+    def paste(self, text, expect=0):
+        """Runs the last command that a message suggests, as it stands there."""
+        command = re.findall(r"(?:^|`)(orchestrate [^`]+)", text)[-1]
+        variables = self.env | {"ORCHESTRATE_WHEELS": str(self.lab.wheels())}
+        done = self.lab.controller.run(command, env=variables, check=False, timeout=600)
+        assert done.returncode == expect, command + done.stderr + done.stdout
+
+    def edit(self, old, new):
+        text = self.inventory.read_text()
+        assert old in text
+        self.inventory.write_text(text.replace(old, new))
+
+
+def head_key(lab):
+    return lab.head.path(f"{STATE}/secrets/api-key").read_text()
+
+
+def status_with(lab, key, port=8000, on=None):
+    """The HTTP status of a request with that key, from the laptop or on a node; 000 if nothing answers."""
+    body = json.dumps({"model": recipes.MODEL, "prompt": "Hello", "max_tokens": 1})
+    url = f"{'127.0.0.1' if on else 'spark-a'}:{port}/v1/completions"
+    command = ["curl", "-sm", "60", "-o", "/dev/null", "-w", "%{http_code}", "-H", f"Authorization: Bearer {key}"]
+    return (on or lab.controller).run([*command, "-d", body, url], check=False).stdout
