@@ -1,6 +1,7 @@
 """The commands that start a rollout."""
 
 from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from typing import Annotated
 
 import typer
@@ -13,7 +14,7 @@ from orchestrator.cli.output import Result, can_ask, note, refuse_unless_agreed,
 from orchestrator.cli.suggestions import remember_recipe
 from orchestrator.config.secrets import make_key, save_secret
 from orchestrator.config.spec import Spec
-from orchestrator.errors import Refusal
+from orchestrator.errors import OrchestrateError, Refusal
 from orchestrator.operations import submit
 from orchestrator.operations.background import ends_with_the_login
 from orchestrator.operations.settle import is_new_key
@@ -45,7 +46,7 @@ def up(
     as_json: Json = False,
 ) -> None:
     """Example: orchestrate up qwen35-122b --set args.max-model-len=8192"""
-    with at_head(inventory) as head:
+    with at_head(inventory) as head, ExitStack() as afterwards:
         spec, warnings = load_spec(recipe, head.inventory, settings or ())
         warn(warnings)
         request = new_request(
@@ -59,7 +60,8 @@ def up(
         )
         secrets = own_secrets(spec)
         if rotate_key and (name := head.inventory.api_key):
-            secrets[name] = _new_key(head, name, secrets.get(name), yes)
+            secrets[name] = _new_key(head, secrets.get(name), yes)
+            afterwards.callback(_keep_key, head, name, secrets[name])
         request = request if yes else _approved(head, spec, secrets, request)
         _roll_out(head, lambda: head.call(submit.start_up, spec, secrets, request), detach, as_json)
 
@@ -86,7 +88,7 @@ def rollback(
         )
 
 
-def _new_key(head: Head, name: str, own: str | None, yes: bool) -> str:
+def _new_key(head: Head, own: str | None, yes: bool) -> str:
     """The user's own, if the head has never had it."""
     if not yes and can_ask():
         refuse_unless_agreed(
@@ -94,9 +96,14 @@ def _new_key(head: Head, name: str, own: str | None, yes: bool) -> str:
         )
     if own and head.call(is_new_key, own):
         return own
-    key = make_key()
-    note(f"Made a new API key, in {save_secret(name, key)}.")
-    return key
+    return make_key()
+
+
+def _keep_key(head: Head, name: str, key: str) -> None:
+    """Only once it is in force: a refusal must leave the user the key that works."""
+    with suppress(OrchestrateError):
+        if not head.call(is_new_key, key):
+            note(f"The new API key is in {save_secret(name, key)}.")
 
 
 def _approved(head: Head, spec: Spec, secrets: dict[str, str], request: Request) -> Request:

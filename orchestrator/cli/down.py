@@ -29,7 +29,7 @@ def down(
         head.ensure_workers()
         stopped, problems = head.call(stop, head.inventory, deployment, everything, whoami(), take_over)
     warn(problems)
-    names = ", ".join(stopped)
+    names = ", ".join(stopped) or deployment
     summary = (
         f"{names} may still be running." if problems else f"Stopped {names}." if stopped else "Nothing was running."
     )

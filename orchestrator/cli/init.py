@@ -23,6 +23,8 @@ from orchestrator.findings import Finding, errors_in
 from orchestrator.model import Value
 from orchestrator.nodes import sudo
 from orchestrator.nodes.shell import Shell
+from orchestrator.operations.settle import join
+from orchestrator.remote.head import connect
 from orchestrator.remote.root import run_as_root
 from orchestrator.setup import draft, earlier
 from orchestrator.setup.hosts import Host, models_folder, visiting
@@ -78,7 +80,7 @@ def init(
     _check_flags(listen, models)
     asking = sys.stdin.isatty() and not as_json
     with visiting(hosts) as visits:
-        own = earlier.own_file(path)
+        own = earlier.own_file(path, note)
         teams = earlier.in_force(*visits[0], own, new_request("up"), note)
         before = teams or own
         found = earlier.as_known([host for host, _ in visits], before)
@@ -113,6 +115,9 @@ def init(
         )
         inventory = draft.save(path, draft.render(found, wiring, services, choices))
         note(f"Wrote {path}.")
+        if teams:
+            with connect(inventory, note) as head:
+                head.call(join, new_request("up"))
         if key_name and not (teams and teams.api_key):
             _provide_key(key_name)
         findings = [*wiring.findings, *_allow_root_commands(visits, evicted, sudo_rule, asking)]

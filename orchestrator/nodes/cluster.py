@@ -1,7 +1,7 @@
 """The inventory's nodes as the head sees them: one shell each, used all at once."""
 
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Self, TypeVar
 
@@ -64,6 +64,9 @@ class Cluster:
 
     def __contains__(self, name: str) -> bool:
         return name in self._nodes
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._nodes)
 
     def __getitem__(self, name: str) -> Shell:
         with self._opening[name]:

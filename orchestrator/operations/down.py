@@ -31,34 +31,34 @@ def down(
             seen = look_at(cluster, (node.name for node in inventory.nodes))
             foreign = [rank for facts in seen.values() if isinstance(facts, Facts) for rank in facts.foreign]
             ranks = [*instances_in(seen), *(rank for rank in foreign if take_over and rank.deployment == name)]
-            cancelled = _cancel_download(name, everything or not (ranks or state.wanted))
-            names = (
-                []
-                if name in cancelled and name not in state.deployments
-                else _chosen(state, ranks, foreign, name, everything)
-            )
+            coming = [Record(holder.number).spec().name] if (holder := lender()) and holder.number else []
+            names = _chosen(state, ranks, foreign, coming, name, everything)
+            if set(coming) & set(names):
+                # It is still downloading, and would start its deployment later.
+                tell_to_cancel(holder)
             # The intent goes first: whatever happens next, no repair may bring these back.
             update_state(lock, intent.taken_down, [one for one in names if one in state.deployments])
-            problems = _stop(cluster, seen, state, names, [rank for rank in ranks if rank.deployment in names])
+            problems = _stop(
+                cluster, seen, state, [name] if name else names, [rank for rank in ranks if rank.deployment in names]
+            )
         with suppress(OrchestrateError):
             forget_old_keys(lock)
-    again = {"fix": f"It will not be relaunched. Run `orchestrate down {name or '--all'}` again once the node answers."}
-    return list(dict.fromkeys([*names, *cancelled])), [
-        Finding.from_error(error).model_copy(update=again) for error in problems
-    ]
-
-
-def _cancel_download(name: str | None, everything: bool) -> list[str]:
-    """A rollout that is still downloading would start its deployment later."""
-    holder = lender()
-    coming = [Record(holder.number).spec().name] if holder and holder.number else []
-    return coming if (name in coming or (everything and not name)) and tell_to_cancel(holder) else []
+    commands = " and ".join(f"`orchestrate down {one}`" for one in ([name] if name else names))
+    again = {"fix": f"It will not be relaunched. Once the node answers, run {commands}."}
+    return names, [Finding.from_error(error).model_copy(update=again) for error in problems]
 
 
 def _chosen(
-    state: State, ranks: Sequence[Instance], foreign: Sequence[Instance], name: str | None, everything: bool
+    state: State,
+    ranks: Sequence[Instance],
+    foreign: Sequence[Instance],
+    coming: list[str],
+    name: str | None,
+    everything: bool,
 ) -> list[str]:
     present = list(dict.fromkeys([*state.wanted, *(rank.deployment for rank in ranks)]))
+    # A bare `down` means what runs, and takes what is coming only if nothing does.
+    present += [one for one in coming if one not in present and (name or everything or not present)]
     if name and name not in present:
         if theirs := next((rank for rank in foreign if rank.deployment == name), None):
             message = (

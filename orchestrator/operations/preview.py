@@ -21,6 +21,7 @@ from orchestrator.records.events import Emit
 from orchestrator.records.state import load_state
 from orchestrator.records.store import Record, Request, newest_first
 from orchestrator.rollout.loader import with_best_loader, with_running_loader
+from orchestrator.rollout.ownership import with_nodes_in_use
 from orchestrator.rollout.prepare import (
     assess_request,
     is_running,
@@ -36,7 +37,7 @@ from orchestrator.text import Redactor
 
 @contextmanager
 def looking(spec: Spec, secrets: dict[str, str], emit: Emit) -> Iterator[Context]:
-    with Cluster(spec.inventory, state_dir()) as cluster:
+    with Cluster(with_nodes_in_use(spec.inventory, load_state()), state_dir()) as cluster:
         yield look_around(spec, cluster, completed_secrets(spec, secrets), load_state(), emit)
 
 

@@ -56,7 +56,9 @@ def start_check(name: str | None, request: Request) -> int:
 def rollback_target(number: int | None) -> tuple[int, Spec]:
     """By default, the newest rollout that passed and is not what runs now."""
     if number is not None:
-        if (verdict := Record(number).report().verdict) != "ready":
+        # Where nothing has ever passed, what served before is the only way back.
+        owed = any(number in deployment.displaced for deployment in load_state().deployments.values())
+        if (verdict := Record(number).report().verdict) != "ready" and not owed:
             message = f"Rollout {number} did not pass: its verdict was {verdict}."
             raise Refusal(message, "`orchestrate history` shows those that did.", code="never_passed")
         return number, Record(number).spec()

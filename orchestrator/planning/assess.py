@@ -88,12 +88,16 @@ def _kept_in_the_way(spec: Spec, names: Set[str]) -> Finding:
     return Finding(code="neighbour_kept", severity="error", message=message, fix=fix)
 
 
+def _port_claimed(rank: Instance, port: int) -> Finding:
+    message = f"Port {port} on {rank.node} belongs to {rank.deployment}, which is waiting to be relaunched."
+    fix = f"Change the recipe's `port`, or run `orchestrate down {rank.deployment}`."
+    return Finding(code="port_in_use", severity="error", node=rank.node, message=message, fix=fix)
+
+
 def _other_head(rank: Instance) -> Finding:
     head = rank.head.partition("@")[2] or "another head"
     message = f"{rank.deployment} has a rank in the way on {rank.node}, and is managed from {head}."
-    fix = (
-        f"Take it down with the inventory whose first node is {head}, or add --take-over to `up` to stop it from here."
-    )
+    fix = "Take it down with that head's inventory, or add --take-over to `up` to stop it from here."
     return Finding(code="other_head", severity="error", node=rank.node, message=message, fix=fix)
 
 
@@ -110,7 +114,12 @@ def _assess(spec: Spec, facts: Mapping[str, Facts], number: int, company: Compan
 
     replaced = {spec.name} | {other.deployment for other in others if in_the_way(other)} - company.spares
     foreign = [rank for node in facts.values() for rank in node.foreign]
-    rivals = [rank for rank in foreign if in_the_way(rank) or (rank.deployment == spec.name and rank.node in needs)]
+    # A head will relaunch its ended rank. One that names no head may be a mere leftover.
+    rivals = [
+        rank
+        for rank in foreign
+        if (in_the_way(rank) and (rank.running or rank.head)) or (rank.deployment == spec.name and rank.node in needs)
+    ]
     taken_over = {(rank.head, rank.deployment) for rank in rivals if company.take_over}
     superseded = (
         *(instance for instance in instances if instance.deployment in replaced),
@@ -128,6 +137,9 @@ def _assess(spec: Spec, facts: Mapping[str, Facts], number: int, company: Compan
         Finding(code=problem.code, severity="error", message=problem.message, fix=problem.fix)
         for problem in key_problems(spec.recipe, spec.inventory)
     ]
+    for rank in (rank for rank in others if rank.deployment in company.spares and not rank.running):
+        if ports := set(rank.ports) & needs.get(rank.node, Needs()).ports:
+            findings.append(_port_claimed(rank, min(ports)))
     findings += [] if taken_over else map(_other_head, rivals[:1])
     findings += dropped_names(spec, ranks[0], facts[ranks[0].node])
     for name, found in clearances.items():

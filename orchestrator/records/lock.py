@@ -148,7 +148,12 @@ def is_under_way(number: int) -> bool:
 def take_lock_for_rollout(user: str, doing: str) -> Lock:
     if holder := lender():
         raise _busy(holder)
-    return take_lock(user, doing)
+    lock = take_lock(user, doing)
+    # A rollout may have lent it out while this command waited for it.
+    if holder := lender():
+        os.close(lock.descriptor)
+        raise _busy(holder)
+    return lock
 
 
 def take_lock(user: str, doing: str, *, pre_empt: bool = True, patience: float = 0) -> Lock:

@@ -14,6 +14,7 @@ from orchestrator.results import Readiness
 Trigger = Literal["up", "rollback", "restore", "boot", "repair", "check"]
 Verdict = Literal["ready", "not_ready", "inconclusive", "failed", "refused", "cancelled", "interrupted"]
 """`not_ready` answers but failed a required probe; `failed` is of no use; `interrupted` lost its runner."""
+SERVING: tuple[Verdict, ...] = ("ready", "not_ready", "inconclusive")
 
 
 class Phase(Value):

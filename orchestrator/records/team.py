@@ -14,7 +14,8 @@ from orchestrator.disk import state_dir
 from orchestrator.errors import Refusal
 from orchestrator.model import Value
 from orchestrator.records.files import Damaged, load, save, save_text
-from orchestrator.records.lock import Lock
+from orchestrator.records.lock import Lock, lender
+from orchestrator.records.report import SERVING
 from orchestrator.records.state import load_state
 from orchestrator.records.store import Record, newest_first
 
@@ -42,17 +43,24 @@ class Agreement(Value):
 class Team:
     agreement: Agreement
     key: str
+    is_stored: bool = False
+    """Until then, only older installs have launched anything, and the records stand in."""
 
     def applied_to(self, inventory: Inventory) -> Inventory:
         return with_settings(inventory, self.agreement.settings) if self.agreement.rollout else inventory
 
+    def was_replaced(self, key: str) -> bool:
+        return _digest(key) in self.agreement.past_keys
+
     def has_had(self, key: str) -> bool:
-        return key == self.key or _digest(key) in self.agreement.past_keys
+        return key == self.key or self.was_replaced(key)
 
     def after(self, record: Record) -> "Team":
         """A rollout that a person started, and that was not refused, states the newest intent."""
         old, request, inventory = self.agreement, record.request(), record.spec().inventory
         key, settings = record.secrets().get(inventory.api_key or "", ""), settings_of(inventory)
+        # An older install sends its own key, even one that has been replaced.
+        key = self.key if self.was_replaced(key) else key
         changes = {
             "rollout": record.number,
             "by": old.by if settings == old.settings else request.user,
@@ -60,9 +68,9 @@ class Team:
             "nodes": inventory.nodes,
             "sent": old.sent | {request.sender or request.user: request.sent or settings},
             "key_names": tuple(dict.fromkeys(filter(None, (*old.key_names, inventory.api_key)))),
-            "past_keys": (*old.past_keys, _digest(self.key)) if self.key not in ("", key) else old.past_keys,
+            "past_keys": (*old.past_keys, _digest(self.key)) if key and self.key not in ("", key) else old.past_keys,
         }
-        return Team(old.model_copy(update=changes), key)
+        return Team(old.model_copy(update=changes), key, self.is_stored)
 
 
 def _digest(key: str) -> str:
@@ -102,14 +110,16 @@ def load_team() -> Team:
             raise
     with suppress(OSError, ValueError):
         key = key_file().read_text(encoding="utf-8")
-    team, key_is_lost = Team(agreement, key), bool(agreement.settings.get("api_key")) and not key
+    team, key_is_lost = (
+        Team(agreement, key, bool(agreement.rollout)),
+        bool(agreement.settings.get("api_key")) and not key,
+    )
     for record in newest_first():
         if record.number <= agreement.rollout and not key_is_lost:
             break
         with suppress(Refusal):
             # An interrupted one may never have got as far as a change.
-            ended = ("ready", "not_ready", "inconclusive", "failed")
-            if record.request().trigger in ("up", "rollback") and record.report().verdict in ended:
+            if record.request().trigger in ("up", "rollback") and record.report().verdict in (*SERVING, "failed"):
                 return team.after(record)
     return team
 
@@ -129,7 +139,9 @@ def forget_old_keys(lock: Lock) -> None:
     for number in filter(None, (state.of(name).current for name in state.wanted)):
         with suppress(Refusal):
             allowed |= {value for name, value in Record(number).secrets().items() if name in names}
-    for record in newest_first() if names else ():
+    # A rollout that is still downloading may carry the next key.
+    pending = holder.number if (holder := lender()) else None
+    for record in (record for record in newest_first() if names and record.number != pending):
         with suppress(Refusal):
             secrets = record.secrets()
             if stale := [name for name in names if secrets.get(name, team.key) not in allowed]:

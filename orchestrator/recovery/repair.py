@@ -126,7 +126,7 @@ def _relaunch(
         if control.requested:
             return
         trigger: Trigger = "boot" if decision.action == "boot" else "repair"
-        record = replay(readable(source).number, trigger, latest, decision.reason, restart=decision.hung)
+        record = replay(source, trigger, latest, decision.reason, restart=decision.hung)
         if record.spec().name != name:
             with Cluster(spec.inventory, state_dir()) as cluster:
                 tear_down(cluster, before.ranks.values(), name)

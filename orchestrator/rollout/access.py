@@ -18,10 +18,22 @@ def unattended(inventory: Inventory, team: Team, latest: Record) -> tuple[Invent
     now = team.applied_to(inventory)
     listen = then.listen if ipaddress.ip_address(then.listen).is_loopback else now.listen
     now = now.model_copy(update={"listen": listen, "api_key": now.api_key or then.api_key})
-    known = {now.api_key: team.key or secrets.get(then.api_key or "")}
+    own = secrets.get(then.api_key or "")
+    known = {now.api_key: (team.key or own) if team.is_stored else (own or team.key)}
     with suppress(Refusal):
         known[now.webhook] = Record(team.agreement.rollout).secrets().get(now.webhook or "")
     return now, {name: value for name, value in known.items() if name and value}
+
+
+def opened(before: Inventory, now: Inventory) -> Iterator[Finding]:
+    ways = {
+        f"listens on {now.listen}": ipaddress.ip_address(before.listen).is_loopback
+        and not ipaddress.ip_address(now.listen).is_loopback,
+        "asks for no API key": before.api_key and not now.api_key,
+    }
+    if how := " and ".join(way for way, holds in ways.items() if holds):
+        message = f"Your inventory opens the server, for the whole team: from now on it {how}."
+        yield Finding(code="access_opened", severity="warning", message=message)
 
 
 def outdated(state: State, team: Team) -> Mapping[str, str]:

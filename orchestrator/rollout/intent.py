@@ -42,7 +42,6 @@ def begun(
         verdict=None,
         # An unattended launch or a restore is itself the way back.
         displaced=tuple(dict.fromkeys(displaced)) if unproven or request.trigger in ("up", "rollback") else (),
-        serving=before.serving if unproven or request.replays == before.serving else None,
         ranks={rank.name: rank.node for rank in plan.ranks},
         claims=tuple(sorted(claims)),
         in_docker=plan.ranks[0].runtime == "docker",

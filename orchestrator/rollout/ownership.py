@@ -12,6 +12,7 @@ from orchestrator.errors import OrchestrateError, Refusal
 from orchestrator.nodes.cluster import Cluster, try_each
 from orchestrator.nodes.facts import Facts, Instance
 from orchestrator.nodes.gather import gather
+from orchestrator.planning.ranks import fingerprint
 from orchestrator.records.files import save_text
 from orchestrator.records.state import State, load_state
 from orchestrator.records.store import Record
@@ -60,7 +61,7 @@ def _is_ours(rank: Instance, head: str) -> bool:
     if rank.head:
         return any(half and half == own for half, own in zip(rank.head.split("@", 1), head.split("@", 1), strict=False))
     with suppress(Refusal):
-        return rank.deployment in load_state().deployments or Record(rank.rollout).spec().name == rank.deployment
+        return load_state().of(rank.deployment).wanted or fingerprint(Record(rank.rollout).spec()) == rank.fingerprint
     return False
 
 

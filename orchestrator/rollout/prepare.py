@@ -42,9 +42,8 @@ class Prepared:
 def look_around(spec: Spec, cluster: Cluster, secrets: Mapping[str, str], state: State, emit: Emit) -> Context:
     needed = [spec.inventory.head.name, *(node.name for node in spec.nodes)]
     holding = {node for name in state.wanted for node in state.of(name).ranks.values()}
-    listed = [node.name for node in spec.inventory.nodes]
     # A node that holds a rank under a name that is gone may be any of them.
-    others = [node for node in listed if node in holding or holding - set(listed)]
+    others = [node for node in cluster if node in holding or holding - set(cluster)]
     facts: dict[str, Facts] = {}
     for node, found in look_at(cluster, [*needed, *others], brief=False).items():
         if not isinstance(found, OrchestrateError):
@@ -87,7 +86,8 @@ def is_running(context: Context, deployment: Deployment, *, frozen_too: bool = F
     }:
         return False
     with suppress(Refusal):
-        theirs = readable(deployment.current).secrets()
+        # The record that launched them may have been pruned; a later one that adopted them has the same secrets.
+        theirs = Record(ranks[0].rollout).secrets() or readable(deployment.current).secrets()
         return all(theirs.get(name) == context.secrets.get(name) for name in spec.secret_names)
     return False
 

@@ -11,14 +11,15 @@ from orchestrator.nodes.cluster import Cluster
 from orchestrator.records.events import Emit
 from orchestrator.records.journal import Journal
 from orchestrator.records.lock import Holder, Lock
-from orchestrator.records.report import Report, Restore, Trigger
+from orchestrator.records.report import SERVING, Report, Restore, Trigger
 from orchestrator.records.state import load_state
-from orchestrator.records.store import Record, Request, create_record, prune
+from orchestrator.records.store import Record, Request, create_record, prune, readable
 from orchestrator.records.team import forget_old_keys, load_team
 from orchestrator.rollout import access
 from orchestrator.rollout.aftercare import notify
 from orchestrator.rollout.control import Control, listen_for_signals
 from orchestrator.rollout.differences import differences
+from orchestrator.rollout.ownership import with_nodes_in_use
 from orchestrator.rollout.phases import Rollout
 from orchestrator.rollout.reporting import save_report
 from orchestrator.text import Redactor
@@ -26,34 +27,42 @@ from orchestrator.text import Redactor
 
 def replay(source: int, trigger: Trigger, latest: Record, reason: str, *, restart: bool = False) -> Record:
     """A record that relaunches `source` in place of `latest`, with the team's present settings and key."""
-    old, state, failed = Record(source), load_state(), latest.spec().name
+    old, state, failed = readable(source), load_state(), latest.spec().name
     spec = old.spec()
+    # An earlier restore may have brought that deployment back already.
+    replaces = failed if state.of(failed).current == latest.number or trigger != "restore" else None
     inventory, secrets = access.unattended(spec.inventory, load_team(), latest)
     request = Request(
         trigger=trigger,
         user="orchestrate",
         started=datetime.now(UTC),
         restart=restart,
-        replays=source,
-        replaces=failed,
+        replays=old.number,
+        replaces=replaces,
         alongside=state.of(spec.name).alongside,
-        spares=tuple(name for name in state.wanted if name not in (failed, spec.name)),
+        spares=tuple(name for name in state.wanted if name not in (replaces, spec.name)),
         reason=reason,
-        notes=tuple(_model_changed(old, latest, trigger)),
+        notes=(*_model_changed(old, latest), *_stands_in(old, source)),
     )
     return create_record(request, spec.model_copy(update={"inventory": inventory}), old.secrets() | secrets)
 
 
-def _model_changed(old: Record, latest: Record, trigger: Trigger) -> Iterator[Finding]:
+def _stands_in(old: Record, source: int) -> Iterator[Finding]:
+    if old.number != source:
+        message = f"Rollout {source}'s record is damaged, so this is rollout {old.number}, which may be another model."
+        yield Finding(code="model_changed", severity="warning", message=message)
+
+
+def _model_changed(old: Record, latest: Record) -> Iterator[Finding]:
     """Nobody watches an unattended launch, so it must say when clients get something else than before."""
     before, now = latest.spec(), old.spec()
-    watched = trigger == "restore" and not latest.request().unattended
+    served = latest.request().unattended or latest.report().verdict in SERVING
     changed = (
         differences(before, {}, now.model_copy(update={"inventory": before.inventory}), {})
         if before.name == now.name
         else ["the deployment"]
     )
-    if changed and not watched:
+    if changed and served:
         message = (
             f"The model changed: rollout {latest.number} of {before.name} ({before.recipe.model}) could not come back,"
             f" so this is rollout {old.number} of {now.name} ({now.recipe.model}). They differ in {', '.join(changed)}."
@@ -62,7 +71,7 @@ def _model_changed(old: Record, latest: Record, trigger: Trigger) -> Iterator[Fi
 
 
 def carry_out(record: Record, lock: Lock, control: Control, also: Emit | None = None) -> Report:
-    with Cluster(record.spec().inventory, state_dir()) as cluster:
+    with Cluster(with_nodes_in_use(record.spec().inventory, load_state()), state_dir()) as cluster:
         rollout = Rollout(record, cluster, lock, control, also)
         report, request, spec = rollout.run(), rollout.request, rollout.spec
     deployment = load_state().of(spec.name)
@@ -94,14 +103,14 @@ def carry_out(record: Record, lock: Lock, control: Control, also: Emit | None = 
 def _restart_with_the_new_key(record: Record, report: Report, lock: Lock, control: Control) -> None:
     journal = Journal(record.events_file, Redactor(record.secrets().values()))
     for name in access.outdated(load_state(), load_team()):
-        if control.requested:
+        if control.requested or not lock.held:
             break
         journal.note(f"restarting {name} with the new key")
         with suppress(OrchestrateError):
             latest = Record(load_state().of(name).current or 0)
             again = replay(latest.number, "repair", latest, "the API key was replaced")
             result = carry_out(again, lock, control, journal.emit)
-            message = f"{name} was restarted with the new key, as rollout {result.number}: {result.summary}"
+            message = f"Restarting {name} with the new key ended {result.verdict}: {result.summary}"
             ended = Finding(
                 code="key_replaced", severity="info" if result.verdict == "ready" else "warning", message=message
             )

@@ -1,7 +1,6 @@
 """What `init` must not lose: the settings of the file that it replaces, and those that a team has on the head."""
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,16 +8,18 @@ from orchestrator.config.inventory import Inventory, Node
 from orchestrator.config.load import read_inventory
 from orchestrator.errors import Refusal
 from orchestrator.nodes.shell import Shell
-from orchestrator.operations.settle import join
+from orchestrator.operations.settle import inventory_in_force
 from orchestrator.records.store import Request
 from orchestrator.remote.head import connect
 from orchestrator.setup.hosts import Host
 
 
-def own_file(path: Path) -> Inventory | None:
-    with suppress(Refusal):
-        return read_inventory(path)
-    return None
+def own_file(path: Path, note: Callable[[str], None]) -> Inventory | None:
+    try:
+        return read_inventory(path) if path.exists() else None
+    except Refusal as error:
+        note(f"{error.message} So its settings are not carried over. It is kept as {path.name}.bak.")
+        return None
 
 
 def in_force(
@@ -29,7 +30,7 @@ def in_force(
         return None
     alone = Inventory(version=1, nodes=(Node(name=head.name, ssh=head.ssh),))
     with connect(alone, note) as connection:
-        return connection.call(join, own or alone, own is not None, request)
+        return connection.call(inventory_in_force, own or alone, own is not None, request)
 
 
 def as_known(hosts: Sequence[Host], earlier: Inventory | None) -> list[Host]:

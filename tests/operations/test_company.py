@@ -8,6 +8,7 @@ from orchestrator.config.inventory import Node
 from orchestrator.disk import state_dir
 from orchestrator.errors import Refusal
 from orchestrator.nodes.facts import Listener
+from orchestrator.nodes.shell import NoAnswer
 from orchestrator.operations import submit
 from orchestrator.operations.down import down
 from orchestrator.operations.status import status
@@ -47,6 +48,8 @@ def test_a_neighbour_that_does_not_fit_is_named_first_and_keep_makes_that_a_refu
     report = world.up(port=8001, inventory=KEPT)
     assert (report.verdict, report.findings[0].code, len(world.ranks)) == ("refused", "neighbour_kept", 2)
     assert world.up(port=8001, approved=()).findings[0].code == "not_confirmed"
+    assert [one.verdict for one in world.up(model="/bad", port=8001).restores] == ["ready", "ready"]
+    assert sorted(load_state().wanted) == ["chat", "small"]
     assert "neighbour_stopped" in [finding.code for finding in world.up(port=8001).findings]
     assert load_state().wanted == ["chat"]
 
@@ -81,7 +84,7 @@ def test_another_heads_rank_is_neither_ours_to_stop_nor_a_leftover(worlds):
 def test_a_rank_that_names_no_head_is_ours_if_we_know_its_deployment(worlds):
     world = worlds()
     released = replace(world.ranks["orchestrate-chat-a"], head="")
-    stranger = replace(released, deployment="one", handle="orchestrate-one-a", gpus=(), ports=())
+    stranger = replace(released, deployment="one", handle="orchestrate-one-a", gpus=(), ports=(), fingerprint="theirs")
     world.ranks = {rank.handle: rank for rank in (released, stranger)}
     assert not world.up().restarted
     assert down(OLD.inventory, None, True, "ops")[0] == ["chat"] and list(world.ranks) == [stranger.handle]
@@ -96,3 +99,20 @@ def test_down_works_whatever_is_damaged(worlds, files, state):
         (state_dir() / name).write_text("")
     assert [one.state for one in status(OLD.inventory).deployments] == [state]
     assert down(OLD.inventory, None, False, "ops") == (["chat"], []) and world.settle() == []
+
+
+def test_an_ended_neighbour_keeps_its_port(world):
+    world.end_ranks(reboot=True)
+    assert world.up(port=8001, inventory=KEPT).findings[0].code == "neighbour_kept"
+
+
+def test_down_says_again_that_a_node_does_not_answer(worlds, monkeypatch):
+    world = worlds()
+
+    def silent(*_):
+        raise NoAnswer("a", "no route")
+
+    monkeypatch.setattr("orchestrator.nodes.gather.read_facts", silent)
+    for name in (None, "chat"):
+        (problem,) = down(OLD.inventory, name, False, "ops")[1]
+        assert "`orchestrate down chat`" in problem.fix and world.ranks

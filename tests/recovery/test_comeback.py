@@ -9,13 +9,14 @@ from orchestrator import preflight, staging
 from orchestrator.config.spec import Pins
 from orchestrator.errors import Refusal
 from orchestrator.findings import Finding
+from orchestrator.operations import submit
 from orchestrator.operations.down import down
 from orchestrator.operations.status import status
 from orchestrator.records import lock
 from orchestrator.records.state import load_state
-from orchestrator.records.store import Record, newest_first
+from orchestrator.records.store import Record, create_record, newest_first
 from orchestrator.waiting import poll
-from tests.world import OLD, Killed
+from tests.world import OLD, Killed, asked
 
 
 def changed_model():
@@ -89,3 +90,30 @@ def test_a_rollouts_download_blocks_neither_a_repair_nor_down(worlds, monkeypatc
         arrived.set()
         report = rolling_out.result()
     assert (report.verdict, report.stopped, world.settle(), lock.lender()) == ("ready", (), ["/big"], None)
+
+
+def test_a_model_that_never_passed_is_the_way_back_and_is_not_forgotten(worlds):
+    world = worlds(model="/slow")
+    assert world.up(model="/slower").next_step == "orchestrate rollback 1"
+    assert submit.rollback_target(1)[0] == submit.rollback_target(None)[0] == 1
+    world.end_ranks()
+    world.up(model="/bad")
+    assert world.settle() in (["/slow"], ["/slower"])
+
+
+def test_an_earlier_model_that_stands_in_for_a_damaged_record_says_so(worlds):
+    world = worlds()
+    (Record(world.up(model="/new").number).folder / "spec.json").write_text("")
+    world.end_ranks()
+    assert world.settle() == ["/old"] and "record is damaged" in changed_model()[0]
+
+
+def test_a_bare_down_cancels_a_download_of_the_same_deployment(worlds, monkeypatch):
+    worlds()
+    told = []
+    coming = create_record(asked("up"), OLD, {})
+    monkeypatch.setattr(
+        "orchestrator.operations.down.lender", lambda: lock.Holder(user="", doing="", number=coming.number)
+    )
+    monkeypatch.setattr("orchestrator.operations.down.tell_to_cancel", told.append)
+    assert down(OLD.inventory, None, False, "ops") == (["chat"], []) and [one.number for one in told] == [coming.number]
