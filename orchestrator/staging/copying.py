@@ -6,7 +6,7 @@ from typing import Any
 
 from orchestrator.errors import OrchestrateError, Refusal
 from orchestrator.planning.context import Context
-from orchestrator.staging.tasks import Meter, NodeTask, TaskFailed
+from orchestrator.staging.tasks import HungUp, Meter, NodeTask, TaskFailed
 
 
 def copy(context: Context, name: str, source: str, target: str, items: Sequence[Mapping[str, Any]]) -> None:
@@ -56,5 +56,5 @@ def _cause(receiver: NodeTask, senders: TaskFailed) -> TaskFailed:
     try:
         receiver.wait(progress=give_up)
     except TaskFailed as receivers:
-        return senders if "went away" in receivers.message else receivers
+        return senders if isinstance(receivers, HungUp) else receivers
     return senders

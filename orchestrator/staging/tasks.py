@@ -20,6 +20,10 @@ class TaskFailed(OrchestrateError):
     pass
 
 
+class HungUp(TaskFailed):
+    """The other end of a copy went away, so the cause is there."""
+
+
 class NodeTask:
     def __init__(self, shell: Shell, script: str, python: Sequence[str] = ("python3", "-IS"), **arguments: Any) -> None:
         self._node, self._unread = shell.node, b""
@@ -30,7 +34,7 @@ class NodeTask:
     def wait(self, key: str = "result", progress: Callable[[int], None] = lambda _: None) -> Any:
         while key not in (report := self._next_report()):
             if "error" in report:
-                raise TaskFailed(report["error"], node=self._node)
+                raise (HungUp if report["hung_up"] else TaskFailed)(report["error"], node=self._node)
             progress(report.get("done", 0))
         return report[key]
 

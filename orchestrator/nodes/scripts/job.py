@@ -24,6 +24,7 @@ def main(script: str, arguments: dict[str, Any]) -> None:
         try:
             report["result"] = scope["main"](report, **arguments)
         except Exception as error:  # noqa: BLE001 - the head words it for the user.
+            report["hung_up"] = type(error) is ConnectionError
             report["error"] = str(error) or type(error).__name__
 
     worker = threading.Thread(target=work, daemon=True)
