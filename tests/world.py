@@ -17,7 +17,7 @@ from orchestrator.nodes import gather
 from orchestrator.nodes.cluster import Cluster
 from orchestrator.nodes.facts import LABEL, Instance
 from orchestrator.nodes.local import LocalShell
-from orchestrator.operations import submit
+from orchestrator.operations import status, submit
 from orchestrator.records import state
 from orchestrator.records.lock import Holder
 from orchestrator.records.state import load_state
@@ -140,6 +140,7 @@ def worlds(tmp_path, monkeypatch):
             (staging, "protect_images", lambda *_: None),
             (staging, "preview", lambda *_: staging.Staged(Pins())),
             (readiness, "take_pulse", lambda *_: pulse),
+            (status, "take_vitals", lambda *_: "answers"),
             (repair, "listen_for_signals", lambda control: None),
             (triage, "decide", lambda deployment, look, hang_after, _: decide(deployment, look, hang_after, every=0)),
             (submit, "_start", world.start),
