@@ -101,7 +101,7 @@ class Recipe(Section):
     revision: str | None = None
     """The model's branch, tag or commit."""
     extra_models: tuple[str, ...] = ()
-    """Other Hugging Face models that the flags name, such as a draft model. They are staged too."""
+    """More Hugging Face models to stage. A draft or an adapter that a known flag names needs no entry."""
     nodes: Count | tuple[Name, ...] = 1
     """How many of the inventory's nodes to use, or their names."""
     gpus: Index | tuple[Index, ...] | None = None

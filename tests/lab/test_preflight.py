@@ -217,3 +217,13 @@ def test_a_dead_link(lab):
         lab.worker.run(f"ip route del blackhole {lab.head.interconnect}", "root")
     lab.worker.set_link(up=False)
     assert set(refused(lab)) == {("link_down", "spark-a"), ("link_down", "spark-b")}
+
+
+@pytest.mark.slow
+def test_a_real_server_reads_a_template_from_the_nodes_home(lab):
+    fresh(lab)
+    lab.head.write("/tmp/own.jinja", "{# ours #}" + (engines.TOY / "chat_template.jinja").read_text())
+    lab.head.run("cp /tmp/own.jinja ~/own.jinja")
+    lab.recipe("chat", "llamacpp", nodes=1, args={"chat-template-file": "~/own.jinja"})
+    assert run_json(lab, "up", "chat")["verdict"] == "ready"
+    assert "{# ours #}" in lab.controller.run(["curl", "-fsm", "60", "spark-a:8000/props"]).stdout

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from huggingface_hub import snapshot_download
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -86,8 +87,10 @@ def test_paths_and_names_reach_every_node_and_leave_the_fingerprint_alone(tmp_pa
     pins = stage(context, None).pins
     assert contents(tmp_path / "a/draft") == contents(draft)
     assert (tmp_path / "b/t.jinja").read_text() == "{{ messages }}"
-    repo = tmp_path / "b/hub/models--x--legal"
-    assert contents(repo / "snapshots" / (repo / "refs/main").read_text()) == contents(adapter)
+    # This is how an engine finds it while the hub is off.
+    assert contents(snapshot_download("x/legal", cache_dir=tmp_path / "b/hub", local_files_only=True)) == contents(
+        adapter
+    )
 
     worker = plan_with(context, pins, **IN_DOCKER).ranks[1]
     assert json.loads(worker.command[worker.command.index("-sc") + 1]) == {"model": str(draft)}
