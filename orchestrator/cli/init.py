@@ -83,7 +83,7 @@ def init(
         own = earlier.own_file(path, note)
         teams = earlier.in_force(*visits[0], own, new_request("up"), note)
         before = teams or own
-        found = earlier.as_known([host for host, _ in visits], before)
+        found = earlier.as_known([host for host, _ in visits], before, joining=not own)
         visits = [(host, shell) for host, (_, shell) in zip(found, visits, strict=True)]
         if teams and not own:
             note(f"{found[0].name} already has an inventory in force. This file takes its settings, and needs no key.")

@@ -3,7 +3,7 @@
 import ipaddress
 from typing import Literal
 
-from orchestrator.config.values import Duration, EnvName, Name, Port, Section
+from orchestrator.config.values import Duration, EnvName, Name, Port, Section, added
 from orchestrator.model import Value
 
 
@@ -22,6 +22,8 @@ class Node(Section):
     """`[user@]host[:port]`, or a name from your ssh config. Omit it for this machine."""
     interconnect: str | None = None
     """Its address on the fast link. Needed once a recipe spans nodes."""
+    hf_cache: str | None = added(None)
+    """Its Hugging Face cache, the folder with `models--*` in it. By default, the one that a command over SSH sees."""
 
 
 class Keep(Section):

@@ -167,8 +167,10 @@ def inventory_problems(inventory: Inventory) -> Iterator[Problem]:
     if not _is_address(inventory.listen):
         fix = "Write 127.0.0.1 for the head alone, 0.0.0.0 for every network, or one of the head's addresses."
         yield Problem(("listen",), f"{inventory.listen!r} is not an IP address.", fix)
-    if inventory.models is not None and not inventory.models.startswith(("/", "~")):
-        yield Problem(("models",), f"{inventory.models!r} is not a full path.", "Start it with / or ~.")
+    caches = {("nodes", index, "hf_cache"): node.hf_cache for index, node in enumerate(inventory.nodes)}
+    for place, folder in (*caches.items(), (("models",), inventory.models)):
+        if folder is not None and not folder.startswith(("/", "~")):
+            yield Problem(place, f"{folder!r} is not a full path.", "Start it with / or ~.")
     if inventory.webhook is not None and not re.fullmatch(r"https?://\S+|[A-Za-z_]\w*", inventory.webhook, re.ASCII):
         yield Problem(("webhook",), "`webhook` is neither a URL nor a secret's name.", "Start a URL with https://.")
     yield from _nodes(inventory)

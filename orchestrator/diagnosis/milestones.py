@@ -1,6 +1,7 @@
 """The stage of a load that a log line announces."""
 
-from collections.abc import Iterable
+import re
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -87,6 +88,9 @@ _TABLE: tuple[tuple[str, Stage, str], ...] = (
 )
 MILESTONES = Phrases((phrase, (stage, detail)) for phrase, stage, detail in _TABLE)
 _SEARCHED = 1000
+_LINES_SEARCHED = 200
+# Ray puts what a worker on another node prints into the head's log, behind this.
+_FORWARDED = re.compile(r"pid=\d+, ip=([\d.]+)\)")
 
 
 def milestone(line: str) -> Milestone | None:
@@ -96,6 +100,18 @@ def milestone(line: str) -> Milestone | None:
         if found := milestone_among(start, words(start)):
             return found
     return None
+
+
+def newest_milestones(block: str, writer_at: Callable[[str], str]) -> dict[str, Milestone]:
+    """Each writer's. `writer_at` names one by its address, which is empty for the log's own."""
+    found: dict[str, Milestone] = {}
+    # Only the newest matters, which keeps a flood of lines cheap.
+    for line in block.splitlines()[: -_LINES_SEARCHED - 1 : -1]:
+        forwarded = _FORWARDED.search(line, 0, _SEARCHED)
+        writer = writer_at(forwarded[1] if forwarded else "")
+        if writer not in found and (reached := milestone(line)):
+            found[writer] = reached
+    return found
 
 
 def milestone_among(line: str, line_words: Iterable[bytes]) -> Milestone | None:

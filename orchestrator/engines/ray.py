@@ -31,6 +31,8 @@ def environment(seat: Seat) -> dict[str, str]:
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN_PATH": f"{seat.folder}/secrets/{TOKEN}",
         "RAY_USAGE_STATS_ENABLED": "0",
+        # Otherwise a line that every worker prints is shown for one, and the others' stages are lost.
+        "RAY_DEDUP_LOGS": "0",
         # GPU allocations count as host memory, so Ray's monitor would kill a healthy load.
         "RAY_memory_monitor_refresh_ms": "0",
         "RAY_num_prestart_python_workers": "0",

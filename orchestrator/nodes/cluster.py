@@ -1,7 +1,9 @@
 """The inventory's nodes as the head sees them: one shell each, used all at once."""
 
+import re
 import threading
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Self, TypeVar
 
@@ -13,6 +15,8 @@ from orchestrator.nodes.shell import Shell
 
 Key = TypeVar("Key")
 Result = TypeVar("Result")
+FALLBACK = "# Also at:"
+"""Starts a route's line with another host and port. To ssh it is a comment."""
 
 
 def try_each(keys: Iterable[Key], work: Callable[[Key], Result]) -> dict[Key, Result | OrchestrateError]:
@@ -68,6 +72,9 @@ class Cluster:
     def __iter__(self) -> Iterator[str]:
         return iter(self._nodes)
 
+    def node(self, name: str) -> Node:
+        return self._nodes[name]
+
     def __getitem__(self, name: str) -> Shell:
         with self._opening[name]:
             if name not in self._shells:
@@ -81,7 +88,13 @@ class Cluster:
         from orchestrator.nodes.ssh import SshShell
 
         route = route_file(self._state, node)
-        return SshShell(node.name, resolve(destination, route if route.exists() else None))
+        if not route.exists():
+            return SshShell(node.name, resolve(destination))
+        text = route.read_text(errors="replace")
+        fallbacks = [(host, int(port)) for host, port in re.findall(rf"(?m)^{FALLBACK} (\S+) ([0-9]+)$", text)]
+        # Without that mark, the next command from a laptop finds the worker's new address.
+        renew = partial(route.with_suffix(".arranged").unlink, missing_ok=True)
+        return SshShell(node.name, resolve(destination, route), fallbacks, renew)
 
     def __enter__(self) -> Self:
         return self

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
+from orchestrator.config.inventory import Node
 from orchestrator.errors import Refusal
 from orchestrator.nodes import parsers
 from orchestrator.nodes.facts import LABEL, Container, Facts, Instance, Process, Runtime, engine_processes
@@ -24,6 +25,12 @@ _LONGEST_TRANSIT_SECONDS = 2
 def gather(shell: Shell, *, brief: bool = False) -> Facts:
     """`brief` leaves interfaces, units and sudo rules unknown."""
     return read_facts(shell.node, shell.call("facts", deadline=45, brief=brief), time.time())
+
+
+def with_its_cache(facts: Facts, node: Node) -> Facts:
+    """The inventory's word for the Hugging Face cache comes before the login's."""
+    cache = (node.hf_cache or facts.hub).rstrip("/")
+    return replace(facts, hub=facts.home + cache[1:] if cache.partition("/")[0] == "~" else cache)
 
 
 def read_facts(node: str, raw: Mapping[str, Any], now: float = 0) -> Facts:

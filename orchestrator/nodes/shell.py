@@ -14,6 +14,7 @@ from typing import Any, Protocol
 from orchestrator.errors import OrchestrateError
 from orchestrator.text import MIB
 
+_START = b"orchestrate-output:"
 _RESULT_TAG = "orchestrate-result:"
 _PRINT_RESULT = f"\nimport json as _json\nprint({_RESULT_TAG!r} + _json.dumps(main(**arguments)))\n"
 # What `timeout` ends with, by whether the command obeyed SIGTERM and who reports it.
@@ -61,6 +62,27 @@ class Channel(Protocol):
     def close(self) -> None: ...
 
 
+class _AfterTheBanner:
+    """Drops what a login shell's start-up files printed before the command began."""
+
+    def __init__(self, channel: Channel) -> None:
+        self.send, self.close_input = channel.send, channel.close_input
+        self.finish, self.close = channel.finish, channel.close
+        self._receive = channel.receive
+        self._banner: bytes | None = b""
+
+    def receive(self, timeout: float) -> bytes | None:
+        end = time.monotonic() + timeout
+        while self._banner is not None:
+            if not (chunk := self._receive(max(0, end - time.monotonic()))):
+                return chunk
+            banner, started, output = (self._banner + chunk).partition(_START)
+            self._banner = None if started else banner[-len(_START) :]
+            if output:
+                return output
+        return self._receive(max(0, end - time.monotonic()))
+
+
 class Shell(ABC):
     def __init__(self, node: str) -> None:
         self.node = node
@@ -92,7 +114,7 @@ class Shell(ABC):
 
     def follow(self, argv: Sequence[str]) -> Channel:
         """Starts an open-ended command, with stderr in its output, that ends when the channel closes."""
-        return self.start(["sh", "-c", _TIED_TO_INPUT, "sh", *argv])
+        return _AfterTheBanner(self.start(["sh", "-c", f"printf {_START.decode()}; {_TIED_TO_INPUT}", "sh", *argv]))
 
     def output_of(self, channel: Channel, deadline: float) -> Iterator[bytes]:
         end = time.monotonic() + deadline

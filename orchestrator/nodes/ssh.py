@@ -3,20 +3,25 @@
 Fabric's own `run` forwards stdin a character at a time, keeps all output in memory and splits multi-byte characters.
 """
 
+import errno
+import io
 import logging
 import select
 import shlex
 import socket
 import subprocess
+import sys
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
 import fabric
 import paramiko
+from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.asymmetric import ec, ed25519, rsa
 from paramiko.agent import AgentSSH
 from paramiko.auth_strategy import AuthFailure, AuthSource, AuthStrategy, InMemoryPrivateKey, NoneAuth
 
@@ -28,15 +33,32 @@ from orchestrator.waiting import poll
 logging.getLogger("paramiko").addHandler(logging.NullHandler())
 
 _LINK_ERRORS = (OSError, EOFError, paramiko.SSHException)
+_KEY_CLASSES: dict[type, type[paramiko.PKey]] = {
+    rsa.RSAPrivateKey: paramiko.RSAKey,
+    ec.EllipticCurvePrivateKey: paramiko.ECDSAKey,
+    ed25519.Ed25519PrivateKey: paramiko.Ed25519Key,
+}
 _DEAD_PEER_SECONDS = 20
 _FREE_SESSION_SECONDS = 20
+_FALLBACK_SECONDS = 2
 _KEPT_ERRORS = 64 * 1024
+_LOCAL_NETWORK = (
+    "If it does, macOS is blocking this program: allow your terminal under System Settings, Privacy & Security, "
+    "Local Network."
+)
 
 
 class SshShell(Shell):
-    def __init__(self, node: str, settings: SshSettings) -> None:
+    def __init__(
+        self,
+        node: str,
+        settings: SshSettings,
+        fallbacks: Sequence[tuple[str, int]] = (),
+        on_fallback: Callable[[], None] = lambda: None,
+    ) -> None:
+        """`fallbacks` are other hosts and ports of the same machine, which must present the same key."""
         super().__init__(node)
-        self.settings = settings
+        self.settings, self._fallbacks, self._on_fallback = settings, fallbacks, on_fallback
         self._opening = threading.Lock()
         self._open: paramiko.Transport | None = None
         self._connection: fabric.Connection | None = None
@@ -96,17 +118,33 @@ class SshShell(Shell):
     def _transport(self) -> paramiko.Transport:
         with self._opening:
             if not (self._open and self._open.is_active()):
-                self._open = self._connect()
+                self._open = self._connect_somewhere()
             return self._open
 
-    def _connect(self) -> paramiko.Transport:
-        settings, keys = self.settings, known_keys(self.settings)
+    def _connect_somewhere(self) -> paramiko.Transport:
+        try:
+            return self._connect(self.settings)
+        except (NoAnswer, Refusal) as error:
+            # Its old address may have gone to another machine, which then presents the wrong key.
+            for host, port in self._fallbacks if error.code in ("node_unreachable", "host_key_changed") else ():
+                with suppress(NoAnswer, Refusal):
+                    other = replace(self.settings, hostname=host, port=port, connect_timeout=_FALLBACK_SECONDS)
+                    transport = self._connect(other)
+                    self._on_fallback()
+                    return transport
+            raise
+
+    def _connect(self, settings: SshSettings) -> paramiko.Transport:
+        keys, identities = known_keys(settings), _Identities(settings)
         if keys.has_authority and not keys.trusted:
             keys = replace(keys, trusted=certified_keys(settings))
         try:
             link = _proxied(settings.proxy) if settings.proxy else _direct(settings)
         except OSError as error:
-            raise NoAnswer(self.node, f"cannot connect to {settings.hostname}:{settings.port} ({error})") from None
+            lost = NoAnswer(self.node, f"cannot connect to {settings.hostname}:{settings.port} ({error})")
+            if sys.platform == "darwin" and error.errno == errno.EHOSTUNREACH:
+                lost.fix += f" {_LOCAL_NETWORK}"
+            raise lost from None
         connection = fabric.Connection(
             settings.hostname,
             user=settings.user,
@@ -116,7 +154,7 @@ class SshShell(Shell):
                 "sock": link,
                 # A host that has run out of memory accepts the connection and then says nothing.
                 "banner_timeout": settings.connect_timeout * (2 if settings.proxy else 1),
-                "auth_strategy": _Identities(settings),
+                "auth_strategy": identities,
                 "disabled_algorithms": {"keys": _unknown_algorithms(keys)},
             },
         )
@@ -132,6 +170,8 @@ class SshShell(Shell):
             if isinstance(error, AuthFailure) and any(_denied(attempt.result) for attempt in error.result):
                 fix = f"Make `{login_command(settings)}` work with no prompt: `ssh-copy-id` a key, or `ssh-add` it."
                 message = f"{self.node}: {settings.user}@{settings.hostname} accepted none of your SSH keys."
+                if identities.skipped:
+                    message += f" Not offered, being locked or of an unknown type: {', '.join(identities.skipped)}."
                 raise Refusal(message, fix, code="ssh_denied", node=self.node) from None
             raise NoAnswer(self.node, f"SSH to {settings.hostname} failed ({error})") from None
         self._connection = connection
@@ -233,6 +273,7 @@ class _Identities(AuthStrategy):
     def __init__(self, settings: SshSettings) -> None:
         super().__init__(paramiko.SSHConfig())
         self._settings = settings
+        self.skipped: list[str] = []
 
     def get_sources(self) -> Iterator[AuthSource]:
         settings, held = self._settings, {}
@@ -242,6 +283,8 @@ class _Identities(AuthStrategy):
         for identity in settings.identities:
             if key := held.pop(_public_half(identity), None) or _private_key(identity):
                 yield InMemoryPrivateKey(settings.user, key)
+            elif identity.exists():
+                self.skipped.append(str(identity))
         if not settings.identities_only:
             yield from (InMemoryPrivateKey(settings.user, key) for key in held.values())
         yield NoneAuth(settings.user)
@@ -254,10 +297,17 @@ def _public_half(identity: Path) -> str:
 
 
 def _private_key(identity: Path) -> paramiko.PKey | None:
-    try:
+    # One that is absent, encrypted or of a hardware type raises something else each.
+    with suppress(Exception):
         return paramiko.PKey.from_path(identity)
-    except Exception:  # noqa: BLE001 - absent, encrypted or of a hardware type; each raises something else.
-        return None
+    with suppress(Exception):
+        # OpenSSH reads PKCS#8, and paramiko does not.
+        key = serialization.load_pem_private_key(identity.read_bytes(), None)
+        form = (serialization.Encoding.PEM, serialization.PrivateFormat.OpenSSH, serialization.NoEncryption())
+        text = key.private_bytes(*form).decode()
+        kind = next(kind for name, kind in _KEY_CLASSES.items() if isinstance(key, name))
+        return kind.from_private_key(io.StringIO(text))
+    return None
 
 
 class _SshChannel:

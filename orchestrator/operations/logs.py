@@ -57,6 +57,8 @@ def recorded_logs(number: int, lines: int | None, emit: Emit) -> None:
     """Its own ranks' logs, and the last lines of those that it stopped, such as one that had crashed or a fast load."""
     record = Record(number)
     record.request()  # Refuses a number that was never recorded.
+    if not record.logs.exists():
+        emit(Event(kind="note", text=f"The logs of rollout {number} were removed to keep the records small."))
     for pattern in ("*.log", "*/*.log"):
         _show_saved(record, pattern, lines, emit)
 

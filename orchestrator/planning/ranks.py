@@ -50,7 +50,9 @@ def rendezvous_port(spec: Spec) -> int | None:
 def offline_facts(spec: Spec) -> dict[str, Facts]:
     state, hub = "~/.local/state/orchestrate", "~/.cache/huggingface/hub"
     return {
-        node.name: Facts(node.name, home="~", state=state, hub=hub, gpus=None, interfaces=None, rdma_files=True)
+        node.name: Facts(
+            node.name, home="~", state=state, hub=node.hf_cache or hub, gpus=None, interfaces=None, rdma_files=True
+        )
         for node in spec.nodes
     }
 

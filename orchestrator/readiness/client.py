@@ -20,6 +20,7 @@ from orchestrator.readiness.reply import Reply
 from orchestrator.readiness.wire import read_body
 
 TICK = 0.05
+_LOCAL_DOMAINS = ("local", "lan", "internal", "localdomain")
 
 
 class Cancelled(Exception):
@@ -44,21 +45,25 @@ def base_url(pasted: str) -> str:
     return f"{parts.scheme}://{parts.netloc}{re.sub(route, '', parts.path.rstrip('/'), count=1)}"
 
 
-def _is_local(host: str) -> bool:
+def _goes_direct(host: str, *, webhook: bool) -> bool:
+    """A proxy would be given the key and the prompts of a server next door, and may be a webhook's only way out."""
     try:
         address = ipaddress.ip_address(host)
     except ValueError:
-        return host.rstrip(".").rpartition(".")[2] == "localhost"
-    return address.is_loopback or address.is_unspecified
+        name, _, domain = host.rstrip(".").rpartition(".")
+        return domain == "localhost" or (not webhook and (not name or domain in _LOCAL_DOMAINS))
+    return address.is_loopback or address.is_unspecified or not (webhook or address.is_global)
 
 
 @cache
 def _http(*, tls: bool, proxied: bool) -> httpx.Client:
+    limits = httpx.Limits(max_keepalive_connections=0)
     return httpx.Client(
         # Loading the trust store is slow, and plain HTTP that follows no redirect never uses it.
         verify=tls,
-        trust_env=proxied,
-        limits=httpx.Limits(max_keepalive_connections=0),
+        # A transport of our own leaves out the proxies, and unlike `trust_env` keeps SSL_CERT_FILE.
+        transport=None if proxied else httpx.HTTPTransport(verify=tls, limits=limits),
+        limits=limits,
         headers={"User-Agent": f"orchestrate/{__version__}", "Accept-Encoding": "identity"},
     )
 
@@ -108,7 +113,9 @@ class Call:
         reply = self.reply
         try:
             parts = urlsplit(url)
-            with _http(tls=parts.scheme != "http", proxied=not _is_local(parts.hostname or "")).stream(
+            # Only a webhook is called with no route of ours.
+            direct = _goes_direct(parts.hostname or "", webhook=not reply.path)
+            with _http(tls=parts.scheme != "http", proxied=not direct).stream(
                 "GET" if reply.request is None else "POST",
                 url,
                 content=None if reply.request is None else json.dumps(reply.request),

@@ -22,6 +22,8 @@ from orchestrator.records.report import Report, Trigger, Verdict
 from orchestrator.text import MIB
 
 KEPT_RECORDS = 100
+KEPT_BYTES = 1024 * MIB
+"""Of logs, and as much again of the rest."""
 _ROOM_FOR_A_RECORD = 2 * MIB
 
 
@@ -186,6 +188,27 @@ def prune(needed: Set[int]) -> None:
         seen[kind := _kind(record)] += 1
         if seen[kind] > KEPT_RECORDS and record.number not in needed:
             record.remove()
+    _prune_by_size(needed)
+
+
+def _prune_by_size(needed: Set[int]) -> None:
+    """Logs go before their record, which can be gone back to without them."""
+    logs = rest = 0
+    for index, record in enumerate(newest_first()):
+        own_logs = _size(record.logs)
+        logs, rest = logs + own_logs, rest + _size(record.folder) - own_logs
+        if not index or record.number in needed:
+            continue
+        if rest > KEPT_BYTES:
+            record.remove()
+        elif logs > KEPT_BYTES:
+            shutil.rmtree(record.logs, ignore_errors=True)
+
+
+def _size(folder: Path) -> int:
+    with suppress(OSError):
+        return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
+    return 0
 
 
 def _kind(record: Record) -> str:

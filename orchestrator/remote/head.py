@@ -23,7 +23,7 @@ Note = Callable[[str], None]
 # Trying to start this very code is the version check, so that it costs no round trip.
 _SERVE = (
     'exec "${ORCHESTRATE_STATE:-$HOME/.local/state/orchestrate}/versions/$1/bin/python" '
-    "-I -m orchestrator.remote.server"
+    '-I -m orchestrator.remote.server "$1"'
 )
 
 

@@ -4,6 +4,7 @@ import hashlib
 import io
 from base64 import b64encode
 from collections.abc import Callable
+from functools import partial
 from zipfile import ZIP_DEFLATED, ZipFile
 
 from orchestrator.errors import Refusal
@@ -25,8 +26,10 @@ def install(shell: Shell, package: Package, note: Callable[[str], None]) -> None
     wheels = wheels_for(target, note)
     digest = hashlib.sha256(" ".join([str(target), *(wheel.name for wheel in wheels)]).encode())
     libraries = f"libraries-{digest.hexdigest()[:12]}"
-    note(f"Installing orchestrate {package.name} on {shell.node}, in {found['folder']}.")
-    failure = shell.call(
+    again = " again, since it is damaged" * (package.name in found["present"])
+    note(f"Installing orchestrate {package.name} on {shell.node}{again}, in {found['folder']}.")
+    put = partial(
+        shell.call,
         "install",
         deadline=1800,
         folder=found["folder"],
@@ -35,9 +38,10 @@ def install(shell: Shell, package: Package, note: Callable[[str], None]) -> None
         name=package.name,
         package=_zipped(package),
         libraries=libraries,
-        wheels=[] if libraries in found["present"] else [b64encode(wheel.read_bytes()).decode() for wheel in wheels],
     )
-    if failure:
+    if libraries in found["present"] and not put(wheels=[]):
+        return
+    if failure := put(wheels=[b64encode(wheel.read_bytes()).decode() for wheel in wheels]):
         message = f"{shell.node}: orchestrate could not be installed in {found['folder']}: {failure}"
         fix = "Check that the folder is writable and has 200 MB free. If it is damaged, remove it."
         raise Refusal(message, fix, code="install_failed", node=shell.node)

@@ -1,7 +1,9 @@
 """This package's own files, as they are sent to the head."""
 
 import hashlib
+import json
 import os
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -28,3 +30,17 @@ def own_package(folder: Path = FOLDER) -> Package:
     for path, content in files.items():
         digest.update(b"%b\0%d\0%b" % (os.fsencode(path), len(content), content))
     return Package(f"{__version__}-{digest.hexdigest()[:12]}", files)
+
+
+def is_whole(name: str) -> bool:
+    """On the head: whether this install has the code that it is named after, and libraries of the right sizes."""
+    try:
+        (libraries,) = (folder for folder in sys.path if folder.rpartition("/")[2].startswith("libraries-"))
+        listing = Path(libraries, "sizes.json")
+        # The first release left no such list.
+        sizes = json.loads(listing.read_bytes()) if listing.exists() else {}
+        # Every command waits for these thousands of calls, and a Path for each would triple that.
+        whole = all(os.stat(f"{libraries}/{path}").st_size == size for path, size in sizes.items())  # noqa: PTH116
+        return whole and own_package().name == name
+    except (OSError, ValueError):
+        return False

@@ -13,7 +13,7 @@ from orchestrator.config.inventory import Destination, Inventory, Node
 from orchestrator.disk import state_dir, write_atomically
 from orchestrator.errors import OrchestrateError
 from orchestrator.model import Value
-from orchestrator.nodes.cluster import each, route_file
+from orchestrator.nodes.cluster import FALLBACK, each, route_file
 from orchestrator.nodes.facts import Facts, Interface
 from orchestrator.nodes.gather import gather
 from orchestrator.nodes.local import LocalShell
@@ -54,7 +54,7 @@ def use_existing(inventory: Inventory, described: dict[str, str], expected: dict
 
     def works(node: Node) -> bool:
         route = route_file(state_dir(), node)
-        for config in (route, None) if route.exists() else (None,):
+        for config in (route, None) if route.exists() and route.stat().st_size else (None,):
             who = _log_in(inventory, node, config)
             if who and (who == expected[node.name] if node.name in expected else who != myself):
                 if not config:
@@ -68,13 +68,19 @@ def use_existing(inventory: Inventory, described: dict[str, str], expected: dict
 
 
 def dedicated_key() -> str:
-    """The public half. The key is made if there is none."""
+    """The public half. The key is made if there is none, or if it is damaged."""
     key = state_dir() / KEY_FILE
-    if not key.exists():
-        _make_folder(key.parent)
-        with tempfile.TemporaryDirectory(dir=key.parent) as scratch, suppress(FileExistsError):
-            _keygen("-t", "ed25519", "-N", "", "-C", f"orchestrate@{socket.gethostname()}", "-f", f"{scratch}/key")
-            key.hardlink_to(f"{scratch}/key")
+    if key.exists():
+        key.chmod(0o600)
+        with suppress(OrchestrateError):
+            return _keygen("-y", "-P", "", "-f", str(key))
+        key.unlink()
+    _make_folder(key.parent)
+    with tempfile.TemporaryDirectory(dir=key.parent) as scratch, suppress(FileExistsError):
+        _keygen("-t", "ed25519", "-N", "", "-C", f"orchestrate@{socket.gethostname()}", "-f", f"{scratch}/key")
+        # A power cut soon after would otherwise leave it empty.
+        write_atomically(Path(scratch, "flushed"), Path(scratch, "key").read_bytes())
+        key.hardlink_to(f"{scratch}/flushed")
     return _keygen("-y", "-f", str(key))
 
 
@@ -86,11 +92,13 @@ def write_route(inventory: Inventory, node: Node, worker: Worker, description: s
     with tempfile.TemporaryDirectory(dir=route.parent) as scratch:
         trial, trial_pin = Path(scratch, "config"), Path(scratch, "known_hosts")
         _write(trial_pin, f"{node.name.lower()} {worker.host_key}\n")
-        for host, port in candidates(worker, addresses_of(own, fast=False) + addresses_of(own, fast=True)):
+        places = candidates(worker, addresses_of(own, fast=False) + addresses_of(own, fast=True))
+        for host, port in places:
             _write(trial, _config(node, worker.user, host, port, trial_pin))
             if _log_in(inventory, node, trial) == worker.who:
                 trial_pin.replace(pinned)
-                _write(route, _config(node, worker.user, host, port, pinned))
+                others = _fallbacks(worker, [place for place in places if place != (host, port)])
+                _write(route, _config(node, worker.user, host, port, pinned) + others)
                 _write(route.with_suffix(".arranged"), description)
                 return host
     return None
@@ -105,6 +113,12 @@ def candidates(worker: Worker, own_addresses: Sequence[str]) -> list[tuple[str, 
     resolved = {place: _address(place[0]) for place in (*worker.places, *nearby)}
     usable = [place for place, address in resolved.items() if address and not ipaddress.ip_address(address).is_loopback]
     return sorted(usable, key=lambda place: resolved[place] in fast)
+
+
+def _fallbacks(worker: Worker, places: Sequence[tuple[str, int]]) -> str:
+    """Each costs a wait when the worker is off, so one on the interconnect is enough."""
+    fast = [place for place in places if any(one.startswith(f"{place[0]}/") for one in worker.fast_addresses)]
+    return "".join(f"{FALLBACK} {host} {port}\n" for host, port in places if (host, port) not in fast[1:])
 
 
 def _address(host: str) -> str | None:

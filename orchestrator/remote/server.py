@@ -12,8 +12,10 @@ import threading
 import time
 from collections.abc import Iterable
 from contextlib import suppress
+from pathlib import Path
 
 from orchestrator.disk import state_dir
+from orchestrator.remote.package import is_whole
 from orchestrator.startup import hurry
 
 GREETING = b"orchestrate-ready:"
@@ -24,11 +26,20 @@ _GRACE_SECONDS = 2
 def arranged_workers() -> dict[str, str]:
     """By name, how the inventory described each worker when the head was last found able to log in to it."""
     with suppress(OSError, ValueError):
-        return {file.stem: file.read_text() for file in state_dir().glob("ssh/*.arranged")}
+        return {file.stem: file.read_text() for file in state_dir().glob("ssh/*.arranged") if _has_its_files(file)}
     return {}
 
 
+def _has_its_files(mark: Path) -> bool:
+    route = mark.with_suffix(".conf")
+    needed = (route, mark.with_suffix(".known_hosts"), mark.with_name("id_ed25519")) if route.exists() else ()
+    return all(file.exists() and file.stat().st_size for file in needed)
+
+
 def main() -> None:
+    # Ending before the greeting is what has the laptop install it.
+    if sys.argv[1:] and not is_whole(sys.argv[1]):
+        sys.exit("its install is damaged")
     # Only private copies of the streams carry the protocol, so that no print and no child process can disturb it.
     requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)

@@ -11,7 +11,7 @@ from orchestrator.disk import state_dir
 from orchestrator.errors import OrchestrateError, Refusal
 from orchestrator.nodes.cluster import Cluster, try_each
 from orchestrator.nodes.facts import Facts, Instance
-from orchestrator.nodes.gather import gather
+from orchestrator.nodes.gather import gather, with_its_cache
 from orchestrator.planning.ranks import fingerprint
 from orchestrator.records.files import save_text
 from orchestrator.records.state import State, load_state
@@ -33,7 +33,9 @@ def name_this_head() -> None:
 
 
 def look_at(cluster: Cluster, nodes: Iterable[str], *, brief: bool = True) -> Seen:
-    seen = try_each(dict.fromkeys(nodes), lambda node: gather(cluster[node], brief=brief))
+    seen = try_each(
+        dict.fromkeys(nodes), lambda node: with_its_cache(gather(cluster[node], brief=brief), cluster.node(node))
+    )
     head = f"{_head_id()}@{socket.gethostname()}"
     found = [facts for facts in seen.values() if isinstance(facts, Facts)]
 

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Self
 
-from orchestrator.diagnosis import milestone
+from orchestrator.diagnosis.milestones import newest_milestones
 from orchestrator.errors import OrchestrateError
 from orchestrator.nodes import runtimes
 from orchestrator.nodes.facts import Facts
@@ -24,7 +24,6 @@ from orchestrator.text import Redactor
 from orchestrator.waiting import poll
 
 _LINK_CHECK_SECONDS = 3
-_LINES_SEARCHED = 200
 
 
 class Watch:
@@ -131,12 +130,13 @@ class Watch:
         return True
 
     def _note_progress(self, rank: Rank, block: str) -> None:
-        # Only the newest milestone matters, which keeps a flood of lines cheap.
-        reached = next(filter(None, map(milestone, block.splitlines()[: -_LINES_SEARCHED - 1 : -1])), None)
-        if reached and (text := f"{reached.stage} {reached.detail}".strip()) != self.reached[rank.name]:
-            self.reached[rank.name] = text
-            if self.show_progress:
-                self.journal.stage(rank.name, reached.stage, reached.detail)
+        nodes = {node.interconnect: node.name for node in self.context.spec.nodes}
+        at = {address: one.name for address, node in nodes.items() for one in self.ranks if one.node == node}
+        for name, reached in newest_milestones(block, lambda address: at.get(address, rank.name)).items():
+            if (text := f"{reached.stage} {reached.detail}".strip()) != self.reached[name]:
+                self.reached[name] = text
+                if self.show_progress:
+                    self.journal.stage(name, reached.stage, reached.detail)
 
     def _watch_link(self, node: str, address: str) -> None:
         """A link that drops is only noted: it may come back before the ranks need it."""

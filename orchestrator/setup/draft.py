@@ -71,6 +71,8 @@ def _node(host: Host, wiring: Wiring) -> Iterator[str]:
     about = ", ".join(filter(None, [*dict.fromkeys(gpu.name for gpu in facts.gpus or ()), facts.arch]))
     yield f"  - name: {_scalar(host.name)}  {_comment(about)}"
     yield f"    ssh: {_scalar(host.ssh)}"
+    if host.hf_cache:
+        yield f"    hf_cache: {_scalar(host.hf_cache)}"
     end = wiring.ends.get(host.name)
     if host.interconnect and not (end and str(end.address.ip) == host.interconnect):
         yield f"    interconnect: {_scalar(host.interconnect)}"

@@ -33,14 +33,15 @@ def in_force(
         return connection.call(inventory_in_force, own or alone, own is not None, request)
 
 
-def as_known(hosts: Sequence[Host], earlier: Inventory | None) -> list[Host]:
+def as_known(hosts: Sequence[Host], earlier: Inventory | None, *, joining: bool = False) -> list[Host]:
     """A node keeps its name and its address on the link, since a change of either restarts what runs on it."""
 
     def known(host: Host) -> Host:
         for node in earlier.nodes if earlier else ():
             linked = node.interconnect if node.interconnect and host.facts.interface_with(node.interconnect) else None
             if linked or node.ssh == host.ssh or node.name == host.name:
-                return replace(host, facts=replace(host.facts, node=node.name), interconnect=linked)
+                cache = node.hf_cache or (None if joining else host.hf_cache)
+                return replace(host, facts=replace(host.facts, node=node.name), interconnect=linked, hf_cache=cache)
         return host
 
     named = [known(host) for host in hosts]

@@ -26,6 +26,8 @@ class Host:
     """By folder."""
     interconnect: str | None = None
     """The address that an earlier inventory gave it."""
+    hf_cache: str | None = None
+    """Set where the user's own shell has another than a command over SSH."""
 
     @property
     def name(self) -> str:
@@ -43,7 +45,9 @@ def visiting(destinations: Sequence[str]) -> Iterator[list[tuple[Host, Shell]]]:
             shell = opened.enter_context(closing(shell_to(text, parse_destination(text))))
             facts = gather(shell)
             arrived_at = next(iter(shell.call("login", deadline=20)["arrived_at"]), None)
-            return Host(text, facts, arrived_at, shell.call("model_folders", deadline=60, hub=facts.hub)), shell
+            hub = shell.call("login_cache", deadline=30) or facts.hub
+            counts, moved = shell.call("model_folders", deadline=60, hub=hub), hub if hub != facts.hub else None
+            return Host(text, replace(facts, hub=hub), arrived_at, counts, hf_cache=moved), shell
 
         outcomes = try_each(destinations, visit).values()
         if errors := [outcome for outcome in outcomes if isinstance(outcome, OrchestrateError)]:

@@ -10,7 +10,7 @@ from orchestrator.errors import OrchestrateError, Refusal
 from orchestrator.nodes import sudo
 from orchestrator.nodes.cluster import each
 from orchestrator.nodes.facts import Facts
-from orchestrator.nodes.gather import gather
+from orchestrator.nodes.gather import gather, with_its_cache
 from orchestrator.nodes.shell import NoAnswer, Shell
 from orchestrator.operations.down import down
 from orchestrator.operations.pull import cancel_pull
@@ -75,7 +75,7 @@ def finding(inventory: Inventory, records: bool, models: Sequence[str]) -> Itera
 
         def look(node: Node) -> Found:
             shell = opened.enter_context(closing(shell_from_here(inventory, node)))
-            facts = gather(shell)
+            facts = with_its_cache(gather(shell), node)
             paths = [f"{facts.state}/{name}" for name in (*_WORKING_FILES, *(_RECORDS if records else ()))]
             paths += [f"{facts.hub}/models--{name.replace('/', '--')}" for name in models]
             root_files = [autostart.SERVICE, autostart.TIMER, *_RULES]

@@ -4,6 +4,7 @@ from hypothesis import strategies as st
 
 from orchestrator.diagnosis import Milestone, milestone
 from orchestrator.diagnosis.load_time import how_to_shorten, load_time_advice, split_wait
+from orchestrator.diagnosis.milestones import newest_milestones
 from orchestrator.records.report import Phase
 
 SHARDS = "Loading safetensors checkpoint shards:  31% Completed | 12/39 [02:00<04:30, 10s/it]"
@@ -83,3 +84,13 @@ def test_a_load_that_died_is_not_counted_as_the_weights():
     parts = split(*tries, ("loading weights", 90, 100, "a"), total=200)
     assert (parts["weights"], parts["failed_load"], parts["other"]) == (100, 40, 30)
     assert load_time_advice(parts, "Load faster.") == []
+
+
+def test_what_ray_forwards_from_a_worker_is_that_workers_stage():
+    block = (
+        "\x1b[36m(RayWorkerWrapper pid=40, ip=192.0.2.12)\x1b[0m INFO Starting to load model /m\n"
+        "\x1b[36m(RayWorkerWrapper pid=41)\x1b[0m INFO Starting to load model /m\n"
+        "\x1b[36m(RayWorkerWrapper pid=41)\x1b[0m INFO Model loading took 60 GiB\n"
+    )
+    found = newest_milestones(block, lambda address: {"192.0.2.12": "worker"}.get(address, "head"))
+    assert {name: one.stage for name, one in found.items()} == {"head": "sizing the cache", "worker": "loading weights"}

@@ -107,6 +107,17 @@ def test_a_key_that_only_an_agent_can_use(lab, lab_ssh, tmp_path):
             agent.terminate()
 
 
+def test_keys_in_pkcs8_are_read_and_one_that_is_locked_is_named(lab, lab_ssh):
+    (lab_ssh / "config").write_text("User ops\nIdentitiesOnly yes\nIdentityFile ~/.ssh/other\n")
+    for kind in ("rsa -b 2048", "ecdsa"):
+        make = f"rm -f ~/.ssh/other*; ssh-keygen -q -t {kind} -m PKCS8 -N '' -f ~/.ssh/other; cat ~/.ssh/other.pub"
+        lab.head.run("cat >> .ssh/authorized_keys", input=lab.controller.run(make).stdout)
+        assert "BEGIN PRIVATE KEY" in (lab_ssh / "other").read_text()
+        assert reaches(lab, "spark-a") == "spark-a"
+    lab.controller.run("ssh-keygen -p -N secret -f ~/.ssh/other")
+    assert "/.ssh/other." in on_laptop(lab, run, "spark-a")["message"]
+
+
 def test_a_wrong_user_is_denied_and_a_closed_port_is_no_answer(lab, lab_ssh):
     assert reaches(lab, "nobody@spark-a") == "ssh_denied"
     assert on_laptop(lab, run, "spark-a:2201")["error"] == "NoAnswer"

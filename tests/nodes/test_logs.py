@@ -51,3 +51,16 @@ def test_a_saved_log_keeps_its_start_and_its_end(tmp_path, monkeypatch):
 
 def test_printable_text_cannot_drive_a_terminal():
     assert printable("a\x1b[2J\r\u202e\tb\né") == "a\\x1b[2J\\r\\u202e\tb\né"
+
+
+@given(st.binary(max_size=40), st.integers(1, 30))
+def test_a_login_shells_banner_is_no_part_of_a_log(banner, size):
+    class Greeting(LocalShell):
+        def start(self, argv):
+            channel = super().start(argv)
+            said = banner + b"".join(self.output_of(channel, 30))
+            chunks = iter([*(said[at : at + size] for at in range(0, len(said), size)), b""])
+            channel.receive = lambda _: next(chunks)
+            return channel
+
+    assert "".join(logs.read_log_within(Greeting("a"), ["echo", "first line"], Redactor(), 30)) == "first line\n"

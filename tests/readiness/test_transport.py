@@ -12,7 +12,7 @@ import pytest
 
 import orchestrator
 from orchestrator.errors import OrchestrateError
-from orchestrator.readiness import Expectations, is_answering, of_no_use, run, run_probes, take_pulse
+from orchestrator.readiness import Expectations, client, is_answering, of_no_use, run, run_probes, take_pulse
 from orchestrator.readiness.client import post_json
 from orchestrator.text import MIB, Redactor
 from tests.readiness.simulator import Raw, Said, error, event, found, probed, simulate
@@ -138,6 +138,28 @@ def test_cancelling_ends_a_wait():
     with simulate(behave) as server:
         readiness = run_probes(server.url, Expectations(token_timeout=3600), cancelled=cancelled)
     assert (readiness.verdict, found(readiness)) == ("inconclusive", [])
+
+
+@pytest.mark.parametrize(
+    ("host", "proxied"),
+    [(host, False) for host in ("192.168.100.10", "100.64.0.7", "spark-a.local", "spark-a")] + [("api.test", True)],
+)
+def test_a_server_next_door_is_probed_directly_and_a_webhook_through_the_proxy(monkeypatch, host, proxied):
+    connect, dialled = socket.create_connection, []
+
+    def to_loopback(address, *options, **named):
+        dialled.append(address[0])
+        return connect(("127.0.0.1", address[1]), *options, **named)
+
+    monkeypatch.setattr(socket, "create_connection", to_loopback)
+    monkeypatch.setattr(client, "_http", client._http.__wrapped__)
+    with simulate() as server:
+        port = server.url.rpartition(":")[2]
+        monkeypatch.setenv("http_proxy", f"http://proxy.test:{port}")
+        monkeypatch.setenv("no_proxy", "")
+        client.Client(f"http://{host}:{port}", "key").fetch("/v1/models", timeout=10)
+        client.Client(f"http://{host}:{port}/hook").fetch("", None, timeout=10)
+    assert dialled == ["proxy.test" if proxied else host, "proxy.test"]
 
 
 def test_loopback_skips_the_proxy(monkeypatch, closed_port):

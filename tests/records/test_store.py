@@ -52,6 +52,19 @@ def test_a_record_that_was_half_made_is_never_seen(state):
     assert recorded().request().user == "ops"
 
 
+def test_records_are_bounded_by_size_and_lose_their_logs_first(state, monkeypatch):
+    monkeypatch.setattr(store, "KEPT_BYTES", 250_000)
+    for _ in range(6):
+        (recorded().logs / "a.log").write_bytes(b"x" * 100_000)
+    (Record(2).folder / "events.jsonl").write_bytes(b"x" * 300_000)
+    prune({1})
+    assert {record.number: record.logs.exists() for record in newest_first()} == {
+        **dict.fromkeys((6, 5, 1), True),
+        **dict.fromkeys((4, 3), False),
+    }
+    assert Record(3).spec() == spec_for()
+
+
 def test_pruning_spares_what_a_relaunch_needs(state, monkeypatch):
     monkeypatch.setattr(store, "KEPT_RECORDS", 2)
     for _ in range(7):

@@ -3,6 +3,8 @@ import sys
 
 import pytest
 
+from tests.remote.copies import copy_of_package
+
 
 @pytest.mark.parametrize(
     ("words", "status"),
@@ -20,3 +22,13 @@ def test_only_the_word_repair_starts_a_repair(tmp_path, monkeypatch, words, stat
     done = subprocess.run([sys.executable, *words], capture_output=True, text=True, timeout=60)
     assert done.returncode == status and "Traceback" not in done.stderr
     assert ("There is no rollout 7" in done.stdout) == (words[1:] == ["orchestrator.rollout", "repair"])
+
+
+@pytest.mark.parametrize("emptied", ["startup.py", "recovery/repair.py", "records/state.py"])
+def test_a_repair_from_a_damaged_install_says_so_in_one_line(tmp_path, monkeypatch, emptied):
+    monkeypatch.setenv("ORCHESTRATE_STATE", str(tmp_path))
+    (copy_of_package(tmp_path) / "orchestrator" / emptied).write_text("")
+    command = [sys.executable, "-m", "orchestrator.rollout", "repair"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=60)
+    (line,) = done.stderr.splitlines()
+    assert done.returncode == 1 and "is damaged, `orchestrate status` from a laptop renews it" in line

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import fcntl
 import io
+import json
 import os
 import shutil
 import subprocess
@@ -27,6 +28,7 @@ compileall.compile_dir(orchestrator.__path__[0], quiet=2)
 for module in pkgutil.iter_modules(orchestrator.operations.__path__, "orchestrator.operations."):
     importlib.import_module(module.name)
 """
+PROOF = "import sys, orchestrator.remote.wire, orchestrator.remote.package as own; print(own.is_whole(sys.argv[1]))"
 
 
 def unpack(archive: str, folder: Path) -> None:
@@ -36,10 +38,16 @@ def unpack(archive: str, folder: Path) -> None:
         shutil.copytree(nested, folder, dirs_exist_ok=True)
 
 
-def works(version: Path) -> bool:
+def list_sizes(libraries: Path) -> None:
+    code = (file for file in libraries.rglob("*") if file.suffix in (".py", ".so"))
+    sizes = {str(file.relative_to(libraries)): file.stat().st_size for file in code}
+    (libraries / "sizes.json").write_text(json.dumps(sizes))
+
+
+def works(version: Path, name: str) -> bool:
     try:
-        command = [str(version / "bin/python"), "-I", "-c", "import orchestrator.remote.wire"]
-        return not subprocess.run(command, capture_output=True, timeout=120).returncode
+        command = [str(version / "bin/python"), "-I", "-c", PROOF, name]
+        return subprocess.run(command, capture_output=True, timeout=120).stdout.strip() == b"True"
     except OSError:
         return False
 
@@ -85,7 +93,7 @@ def prune(folder: Path) -> None:
 def main(
     folder: str, python: str, python_version: str, name: str, package: str, libraries: str, wheels: list[str]
 ) -> str:
-    """Returns what went wrong."""
+    """Returns what went wrong. Without `wheels`, it uses the libraries that are there."""
     versions = Path(folder)
     scratch = versions / ".new"
     try:
@@ -96,12 +104,15 @@ def main(
             try:
                 for unfinished in versions.glob(".*"):
                     shutil.rmtree(unfinished, ignore_errors=True)
-                if wheels and not (versions / libraries).exists():
+                if wheels and not works(versions / name, name):
                     for wheel in wheels:
                         unpack(wheel, scratch)
+                    list_sizes(scratch)
                     publish(scratch, versions / libraries)
-                if not works(versions / name):
+                if not works(versions / name, name):
                     build(scratch, python, python_version, package, libraries)
+                    if not works(scratch, name):
+                        return "its libraries are damaged"
                     publish(scratch, versions / name)
             finally:
                 shutil.rmtree(scratch, ignore_errors=True)
