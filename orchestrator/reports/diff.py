@@ -86,6 +86,7 @@ def _settings(report: Report, spec: Spec) -> dict[str, JsonValue]:
         "pinned": {
             "revision": spec.pins.revision,
             "image": dict(spec.pins.images),
+            "loader": spec.loader.name if spec.loader else None,
             "weights": {node: weights.path for node, weights in spec.pins.weights.items()},
         },
         "files": {

@@ -130,6 +130,7 @@ class Rollout:
         may_retry = self.owns_ranks and not self._control.requested
         if not (may_retry and fast_load.may_be_the_loader(prepared.context, watch, failure)):
             return failure
+        self._evicting = True
         self._prepared = fast_load.fall_back(prepared, failure, self.record, self.journal, self._control)
         self._launch(self._prepared)
         return self._verify(self._prepared)

@@ -15,15 +15,15 @@ def timed(report: Report, journal: Journal, prepared: Prepared | None, *, launch
         return report
     spec, staged = prepared.context.spec, prepared.staged
     report = report.model_copy(update={"loader": spec.loader})
-    # A load that never ended has no rate.
-    if not (launched and staged and report.readiness):
+    if not (launched and staged):
         return report
     parts = split_wait(phases, seconds, image=staged.image_seconds, download=staged.download_seconds)
     # Stages are timed by when their log lines arrive, which says little about so short a one.
     rate = round(staged.weights.size / parts["weights"]) if staged.weights and parts["weights"] >= 1 else None
     wait = Wait(**parts, weights_bytes_per_second=rate, advice=how_to_shorten(parts, faster_load(spec)))
     findings = (*report.findings, *load_time_advice(parts, faster_load(spec)))
-    return report.model_copy(update={"wait": wait, "findings": findings})
+    # A load that never ended has no rate, though it may well have timed out for being slow.
+    return report.model_copy(update={"wait": wait if report.readiness else None, "findings": findings})
 
 
 def faster_load(spec: Spec) -> str:

@@ -5,6 +5,7 @@ import mmap
 import os
 import tempfile
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -18,15 +19,19 @@ from orchestrator.planning.context import Context
 from orchestrator.preflight.loaders import note_offered
 from orchestrator.records.loaders import dead_loader_file
 from orchestrator.records.lock import Lock
+from orchestrator.records.report import Phase
 from orchestrator.records.store import Record, create_record
+from orchestrator.reports.markdown import render_markdown
 from orchestrator.rollout import fast_load, phases
 from orchestrator.rollout.control import Control
+from orchestrator.rollout.timing import timed
 from orchestrator.rollout.verify import Outcome
 from orchestrator.rollout.worker import carry_out
 from orchestrator.staging.holdings import Place
 from orchestrator.waiting import poll
 from tests.hosts import Host
-from tests.world import OLD, asked, worlds  # noqa: F401
+from tests.reports import samples
+from tests.world import OLD, Killed, asked, worlds  # noqa: F401
 
 FAST = OLD.model_copy(update={"recipe": OLD.recipe.model_copy(update={"model": "/new", "load": "fast"})})
 SHARD = Place("/new", files={"m.safetensors": 1000}, shards=["m.safetensors"], dtypes=["F32"], missing=[])
@@ -42,7 +47,7 @@ class Loads:
         monkeypatch.setattr(phases, "Watch", self.watch)
         monkeypatch.setattr(phases, "await_server", self.await_server)
 
-    def stage(self, context, known, exact=False):
+    def stage(self, context, known, exact=False, **_):
         return staging.Staged(known if exact else Pins(images={"a": self.image}), weights=SHARD)
 
     def trial(self, context, *_, **__):
@@ -127,6 +132,32 @@ def test_a_newer_memory_of_a_dead_loader_is_respected_and_left_alone(loads):
     file.write_text('{"format": 2}')
     loading = loads.up(restart=True).loader
     assert loading.name == "plain" and "has format 2" in loading.why and file.read_text() == '{"format": 2}'
+
+
+def test_a_runner_that_takes_over_a_dying_fast_load_falls_back_too(loads, monkeypatch):
+    def killed(watch):
+        raise Killed
+
+    with monkeypatch.context() as patch, pytest.raises(Killed):
+        patch.setattr(phases, "await_server", killed)
+        loads.up()
+    loads.dying = {"eager": "rank_exited"}
+    report = loads.up()
+    assert (report.verdict, report.restarted, loads.seen) == ("ready", True, ["eager", "plain"])
+    assert "Nothing was restarted" not in report.summary and loads.reboot() == ["plain"]
+
+
+def test_the_report_gives_the_weights_rate_and_what_would_shorten_the_wait():
+    spans = [Phase(name="launch", start=9, seconds=1), Phase(name="loading weights", start=20, seconds=400, rank="a")]
+    journal = SimpleNamespace(timeline=lambda: tuple(spans), seconds=500)
+    staged = staging.Staged(Pins(), weights=replace(SHARD, files={"m.safetensors": 100 * 10**9}), image_seconds=8)
+    prepared = SimpleNamespace(context=SimpleNamespace(spec=OLD), staged=staged)
+    report = timed(samples.report(), journal, prepared, launched=True)
+    shown = " ".join(render_markdown(report).split())
+    assert "image 8.0 s, weights 6 min 40 s at 250 MB/s, compile 0.0 s, probes 0.0 s, other 1 min 32 s" in shown
+    assert "load: fast" in report.wait.advice and "we have not measured" in report.wait.advice
+    timed_out = timed(samples.report().model_copy(update={"readiness": None}), journal, prepared, launched=True)
+    assert timed_out.wait is None and timed_out.findings[-1].code == "slow_weight_loading"
 
 
 def test_the_page_cache_is_released_behind_the_loader():
