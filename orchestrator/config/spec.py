@@ -46,6 +46,8 @@ class Pins(Value):
     """By node."""
     others: dict[str, dict[str, Weights]] = added({})
     """The models that flags name and that some node has, by name and node. They are no part of the fingerprint."""
+    digests: dict[str, str] = added({})
+    """What each model's files held, by its name; unknown where absent. No part of the fingerprint either."""
 
 
 class Loading(Value):

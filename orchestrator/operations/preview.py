@@ -28,6 +28,7 @@ from orchestrator.rollout.prepare import (
     known_pins,
     look_around,
     missing_secrets,
+    not_as_recorded,
     prepare,
     waived,
     with_pins,
@@ -55,6 +56,7 @@ def online_plan(spec: Spec, secrets: dict[str, str], request: Request, emit: Emi
     with looking(spec, secrets, emit) as context:
         deployment = load_state().of(spec.name)
         staged = staging.preview(context, spec.pins if request.replays else known_pins(spec, deployment))
+        changed = not_as_recorded(spec, staged.pins, request, deployment)
         context = with_pins(context, staged.pins)
         if unchanged := not request.restart and is_running(context, deployment):
             context = with_running_loader(context, deployment)
@@ -64,7 +66,7 @@ def online_plan(spec: Spec, secrets: dict[str, str], request: Request, emit: Emi
         plan = assess_request(context, request, load_state(), _next_number()).plan
         if unchanged:
             return plan.model_copy(update={"unchanged": True, "stops": (), "findings": request.notes})
-        findings = [*request.notes, *missing_secrets(context), *waived(spec, plan.findings)]
+        findings = [*request.notes, *changed, *missing_secrets(context), *waived(spec, plan.findings)]
         findings += (
             preflight.unchecked_flags(context, plan, staged.holdings) if staged.holdings and not request.replays else ()
         )

@@ -30,7 +30,7 @@ NO_RESTART_NEEDED = {"description", "ready", "waive", "hang_after"}
 
 def fingerprint(spec: Spec) -> str:
     """Changes whenever running ranks would have to be restarted to match the spec."""
-    spec = spec.model_copy(update={"pins": spec.pins.model_copy(update={"others": {}})})
+    spec = spec.model_copy(update={"pins": spec.pins.model_copy(update={"others": {}, "digests": {}})})
     launched = {
         "recipe": spec.recipe.model_dump(mode="json", exclude=NO_RESTART_NEEDED, exclude_defaults=True),
         "nodes": [(node.name, node.interconnect) for node in spec.nodes],

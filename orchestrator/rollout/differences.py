@@ -3,13 +3,19 @@
 import json
 from collections.abc import Mapping
 
-from orchestrator.config.spec import Spec
+from orchestrator.config.spec import Pins, Spec
 from orchestrator.planning.ranks import NO_RESTART_NEEDED
 
 
 def differences(old: Spec, old_secrets: Mapping[str, str], new: Spec, secrets: Mapping[str, str]) -> list[str]:
     before, after = _launched(old, old_secrets), _launched(new, secrets)
-    return [name for name in after | before if json.dumps(before.get(name)) != json.dumps(after.get(name))]
+    names = [name for name in after | before if json.dumps(before.get(name)) != json.dumps(after.get(name))]
+    return list(dict.fromkeys([*names, *(["the weights"] if changed_weights(old.pins, new.pins) else [])]))
+
+
+def changed_weights(old: Pins, new: Pins) -> list[str]:
+    """The models whose files are known to hold something else now."""
+    return [name for name, digest in new.digests.items() if old.digests.get(name, digest) != digest]
 
 
 def _launched(spec: Spec, secrets: Mapping[str, str]) -> dict[str, object]:

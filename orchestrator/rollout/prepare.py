@@ -20,7 +20,7 @@ from orchestrator.records.events import Emit
 from orchestrator.records.lock import Lock
 from orchestrator.records.state import Deployment, State
 from orchestrator.records.store import Record, Request, readable
-from orchestrator.rollout.differences import differences
+from orchestrator.rollout.differences import changed_weights, differences
 from orchestrator.rollout.loader import with_best_loader, with_running_loader
 from orchestrator.rollout.ownership import look_at
 from orchestrator.rollout.vitals import ranks_of
@@ -86,6 +86,8 @@ def is_running(context: Context, deployment: Deployment, *, frozen_too: bool = F
     }:
         return False
     with suppress(Refusal):
+        if changed_weights(readable(deployment.current).spec().pins, spec.pins):
+            return False
         # The record that launched them may have been pruned; a later one that adopted them has the same secrets.
         theirs = Record(ranks[0].rollout).secrets() or readable(deployment.current).secrets()
         return all(theirs.get(name) == context.secrets.get(name) for name in spec.secret_names)
@@ -157,6 +159,7 @@ def prepare(context: Context, request: Request, state: State, number: int, lock:
         staged = staging.Staged(Pins())
         with suppress(OrchestrateError):
             staged = staging.preview(context, known)
+    unwaivable += not_as_recorded(context.spec, staged.pins, request, deployment)
     context = with_pins(context, staged.pins)
     assessment = assessed()
     # A replayed spec has passed already, and its checks would only prolong the outage.
@@ -171,6 +174,26 @@ def prepare(context: Context, request: Request, state: State, number: int, lock:
     findings = waived(context.spec, [*assessment.plan.findings, *findings, *staged.findings])
     findings = list(dict.fromkeys([*unwaivable, *findings, *unapproved(assessment, request)]))
     return Prepared(context, assessment, findings, staged=staged)
+
+
+def not_as_recorded(spec: Spec, now: Pins, request: Request, deployment: Deployment) -> list[Finding]:
+    """A replay cannot bring back weights that were overwritten. With nothing serving, the new ones are worth a try."""
+    if request.replays is None or not (changed := changed_weights(spec.pins, now)):
+        return []
+    refused = request.trigger == "rollback"
+    with suppress(Refusal):
+        failed = Record(deployment.current or 0).spec()
+        just_tried = fingerprint(failed) == fingerprint(spec) and not changed_weights(failed.pins, now)
+        refused |= request.trigger == "restore" and just_tried
+    then = "so it cannot be brought back" if refused else "so this launch loads others than that one did"
+    return [
+        Finding(
+            code="weights_changed",
+            severity="error" if refused else "warning",
+            message=f"The weights of {', '.join(changed)} have changed since rollout {request.replays}, {then}.",
+            fix=f"To have the earlier ones, put their files back. `orchestrate up {spec.name}` loads what is there.",
+        )
+    ]
 
 
 def missing_secrets(context: Context) -> list[Finding]:

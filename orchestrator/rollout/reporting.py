@@ -12,6 +12,9 @@ from orchestrator.reports.markdown import render_markdown
 from orchestrator.rollout.prepare import Prepared
 from orchestrator.rollout.verify import Outcome
 
+# Warnings without which a summary would mislead.
+_NOTABLE = ("weights_changed",)
+
 
 def build_report(
     record: Record,
@@ -23,7 +26,8 @@ def build_report(
 ) -> Report:
     ordered = sorted(dict.fromkeys(findings), key=lambda finding: SEVERITIES.index(finding.severity))
     report = record.bare_report(outcome.verdict, "")
-    summary = _summary(outcome.verdict, ordered, evicted)
+    notable = (found.message for found in ordered if found.code in _NOTABLE and found.severity != "error")
+    summary = " ".join([_summary(outcome.verdict, ordered, evicted), *notable])
     reason = record.request().reason
     details: dict[str, object] = {
         "summary": f"{summary} It began because {reason}." if reason else summary,

@@ -75,4 +75,6 @@ def _pins(image: ImageStaging | None, models: Sequence[ModelStaging], *, whole_o
     others = {model.name: model.weights(whole_only=whole_only) for model in rest}
     others |= {PROJECTOR: projectors} if (projectors := first.projectors()) else {}
     weights = first.weights(whole_only=whole_only)
-    return Pins(images=image.ids if image else {}, revision=first.revision, weights=weights, others=others)
+    digests = {model.name: place.digest for model in models if (place := model.whole_copy) and place.shards}
+    images = image.ids if image else {}
+    return Pins(images=images, revision=first.revision, weights=weights, others=others, digests=digests)

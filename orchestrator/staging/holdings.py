@@ -1,5 +1,7 @@
 """What each node holds of a recipe's image and models, in one round trip."""
 
+import hashlib
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -63,6 +65,12 @@ class Place:
     @property
     def whole(self) -> bool:
         return bool(self.files) and not self.missing and not self.damaged
+
+    @property
+    def digest(self) -> str:
+        """Of the weights and their config. Dates and other files do not move it."""
+        shards = [(name, self.files.get(name), self.samples.get(name)) for name in self.shards]
+        return hashlib.sha256(json.dumps([shards, self.config], sort_keys=True).encode()).hexdigest()[:16]
 
     @property
     def size(self) -> int:

@@ -377,3 +377,19 @@ def test_two_stagings_of_one_model_take_turns(tmp_path):
         assert stage(replace(second, emit=notice), None).pins == running.result().pins
     assert [event.text for event in noted] == ["waiting for another download of ~/models/m"]
     assert contents(tmp_path / "b/models/m") == contents(source)
+
+
+def test_the_digest_follows_the_weights_and_the_config_and_nothing_else(tmp_path):
+    folder = write_model(tmp_path / "a/m", size=4_000_000)
+    context = context_for(tmp_path, "~/m", nodes=1)
+    first = stage(context, None).pins
+    (folder / SHARDS[0]).touch()
+    (folder / "README.md").write_text("Notes")
+    assert stage(context, first).pins == first
+    with (folder / SHARDS[1]).open("r+b") as shard:
+        shard.seek(100_000)
+        shard.write(os.urandom(20_000))
+    tuned = stage(context, first).pins
+    assert preview(context, first).pins == tuned
+    (folder / "config.json").write_text('{"num_attention_heads": 8}')
+    assert len({pins.digests["~/m"] for pins in (first, tuned, stage(context, first).pins)}) == 3

@@ -13,7 +13,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Iterable
 
-FORMAT = 3
+FORMAT = 4
+SAMPLES = 256
 PARTIAL = ".orchestrate-partial"
 WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
 CONFIGS = ("config.json", "params.json")
@@ -173,10 +174,11 @@ def dtypes(shards: Iterable[Path]) -> list[str]:
 
 
 def sample(path: Path) -> str:
-    """Tells two checkpoints of one shape apart without reading them whole."""
+    """Tells two checkpoints of one shape apart without reading them whole. A fine-tune may change few tensors."""
     with suppress(OSError), path.open("rb") as file:
         size = path.stat().st_size
-        return hashlib.sha256(b"".join(os.pread(file.fileno(), 4096, size * n // 8) for n in range(1, 8))).hexdigest()
+        parts = (os.pread(file.fileno(), 8192, size * n // SAMPLES) for n in range(SAMPLES))
+        return hashlib.sha256(b"".join(parts)).hexdigest()
     return ""
 
 

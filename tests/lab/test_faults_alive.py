@@ -1,0 +1,60 @@
+"""Faults in which a deployment only looks well. `make faults` prints each docstring as a row."""
+
+import re
+
+import pytest
+
+from tests.lab.driving import answers, codes, fresh, next_report, run_json, up
+from tests.lab.rig import recipes, wait_for
+
+
+@pytest.fixture
+def lab(lab):
+    return fresh(lab)
+
+
+def status(lab, expect):
+    return run_json(lab, "status", expect=expect)["deployments"][0]
+
+
+def quoted(text):
+    return re.findall(r"`(.*?)`", text)
+
+
+def test_frozen_then_killed(lab):
+    """A rank is paused, the server is stopped by a signal, and then the worker is killed"""
+    lab.recipe("chat", hang_after="2s")
+    up(lab)
+    lab.worker.run("docker pause orchestrate-chat-spark-b")
+    seen = status(lab, 1)
+    assert (seen["state"], [rank["state"] for rank in seen["ranks"]]) == ("broken", ["running", "frozen"])
+    lab.worker.run(quoted(seen["detail"])[0])
+    lab.head.run("kill -STOP $(pgrep -x llama-server)", "root")
+    (hung,) = run_json(lab, "check", expect=1)["findings"]
+    assert (hung["code"], hung["node"]) == ("generation_hung", "spark-a")
+    run_json(lab, "autostart", "on", "--every", "1")
+    repair = next_report(lab, 2)
+    assert (repair["verdict"], repair["restarted"]) == ("ready", True) and "spark-a was frozen" in repair["summary"]
+    lab.head.run("systemctl stop orchestrate-repair.timer", "root")
+    lab.worker.run("docker kill orchestrate-chat-spark-b")
+    wait_for(lambda: not lab.head.run("docker ps -q").stdout, "the head to follow")
+    lab.head.run("systemctl start orchestrate-repair.timer orchestrate-repair.service --no-block", "root")
+    repair = next_report(lab, repair["number"])
+    cause = repair["findings"][0]
+    assert "spark-b exited with status 137" in repair["summary"] and cause["node"] == "spark-b"
+    assert "stopped/chat.spark-b" in lab.orchestrate(*quoted(cause["fix"])[0].split()[1:], check=True).stdout
+    wait_for(lambda: "spark-b exited" in lab.head.run("journalctl -u orchestrate-repair", "root").stdout, "the journal")
+    assert answers(lab)
+
+
+@pytest.mark.slow
+def test_weights_replaced(lab):
+    """The weights are touched, and then replaced in their folder"""
+    weights = f"{recipes.MODEL}/model.safetensors"
+    up(lab)
+    lab.each(lambda node: node.run(f"touch {weights}"))
+    assert run_json(lab, "plan", "chat")["unchanged"]
+    lab.each(lambda node: node.run(f"dd if=/dev/zero of={weights} bs=4096 seek=99 count=4 conv=notrunc"))
+    report = up(lab)
+    assert report["restarted"] and "the weights" in report["stopped"][0]["reason"]
+    assert codes(run_json(lab, "rollback", "1", expect=2)) == ["weights_changed"]
