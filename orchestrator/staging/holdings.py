@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,13 +19,24 @@ _SECONDS = 300
 class Image:
     id: str
     content: str
-    """Equal for equal layers and run configuration, whatever the ID."""
+    """Equal for equal layers and run configuration, whatever the ID.
+
+    Empty where the containerd store's pull found layers already unpacked, and so did not fetch them. It then runs the
+    image, but can neither describe nor save it.
+    """
     architecture: str = ""
     size: int = 0
-    pulled: bool = False
-    """From a registry, as opposed to built or loaded here. The containerd store says so of every tagged image."""
+    """Of its archive."""
+    digests: Sequence[str] = ()
+    """As `repository@digest`, where it came from a registry. The containerd store gives one to every tagged image."""
     built: bool = False
     """Known to have been built here, which recent versions of that store record."""
+
+    def same_as(self, other: "Image") -> bool:
+        if self.content and other.content:
+            return self.content == other.content
+        ours, theirs = ({one.id, *(name.partition("@")[2] for name in one.digests)} for one in (self, other))
+        return bool(ours & theirs)
 
 
 @dataclass(frozen=True)
@@ -33,6 +44,8 @@ class Images:
     named: Image | None = None
     """What the recipe's name means on this node."""
     images: tuple[Image, ...] = ()
+    on_disk: Mapping[str, int] = field(default_factory=dict)
+    """The room that each takes, by ID."""
     store: str = ""
     free: int | None = None
     error: str = ""

@@ -28,8 +28,14 @@ def choose(held: Mapping[str, Images], known: Mapping[str, str]) -> tuple[str, I
 
 
 def _own_id(at: Images, wanted: Image, known: str | None) -> str | None:
-    same = [image.id for image in at.images if image.content == wanted.content]
+    same = [image.id for image in at.images if image.same_as(wanted)]
     return known if known in same else next(iter(same), None)
+
+
+def by_digest(name: str, image: Image) -> str | None:
+    """The image in the repository that `name` is in, whose tag may have moved. Docker leaves its own hub unsaid."""
+    repository = re.sub(r"^docker\.io/(library/)?|(:[^/@]*)?(@.*)?$", "", name)
+    return next((one for one in image.digests if one.startswith(f"{repository}@") and not image.built), None)
 
 
 class ImageStaging:
@@ -77,7 +83,7 @@ class ImageStaging:
         lacking = [node for node in self._nodes if node not in self.ids]
         findings += [self._replaced(node, source) for node in lacking if self._held[node].named and not refresh]
         for node in lacking:
-            self._check_space(node, image)
+            self._check_space(node, max(image.size, self._held[source].on_disk.get(image.id, 0)))
         each(lacking, lambda node: self._copy(source, node, image))
         if self._held[source].named == image and "@" not in self._name:
             for node, own in self.ids.items():
@@ -99,7 +105,7 @@ class ImageStaging:
             return [
                 Finding(code="image_gone", severity="warning", message=f"{message} The name's present one is used.")
             ]
-        if self._exact or not named or named[1].content == chosen[1].content:
+        if self._exact or not named or named[1].same_as(chosen[1]):
             return []
         message = f"{self._name} now names another image on {named[0]}; {name} keeps to the one that it had."
         fix = f"To take the new one: orchestrate pull {name} --refresh"
@@ -113,8 +119,8 @@ class ImageStaging:
         head = self._context.spec.inventory.head.name
         first = head if head in named else next(iter(named))
         # A copy between nodes forgets where the image came from.
-        alike = [node for node in (first, *named) if named[node].content == named[first].content]
-        pulled = [] if any(named[node].built for node in alike) else [node for node in alike if named[node].pulled]
+        alike = [node for node in (first, *named) if named[node].same_as(named[first])]
+        pulled = [] if any(named[node].built for node in alike) else [node for node in alike if named[node].digests]
         for node in [node for node in self._held if node != (pulled or [first])[0]]:
             self._held[node] = self._held.pop(node)
         if not pulled:
@@ -129,9 +135,17 @@ class ImageStaging:
         return []
 
     def _pull(self, node: str) -> None:
+        succeeded, last_line = self._run_pull(node, self._name)
+        if succeeded:
+            self._look_again(list(self._held))
+        if not succeeded or not self._held[node].named:
+            fix = f"Check the name and `docker login` on {node}, or build or load the image on the head."
+            raise Refusal(f"{node} cannot pull {self._name}: {last_line}", fix, code="image_unavailable", node=node)
+
+    def _run_pull(self, node: str, reference: str) -> tuple[bool, str]:
         shell, said = self._context.cluster[node], b""
-        self._context.emit(Event(kind="note", text=f"Pulling {self._name}", subject=node))
-        with closing(shell.follow(["docker", "pull", "--", self._name])) as channel:
+        self._context.emit(Event(kind="note", text=f"Pulling {reference}", subject=node))
+        with closing(shell.follow(["docker", "pull", "--", reference])) as channel:
             shown = 0
             for chunk in shell.output_of(channel, _PULL_SECONDS):
                 said += chunk
@@ -139,29 +153,45 @@ class ImageStaging:
                     shown, text = done, f"{self._name}: {done} of {said.count(b': Pulling fs layer')} layers"
                     self._context.emit(Event(kind="note", text=text, subject=node))
             status, _ = channel.finish()
-        if not status:
-            self._look_again(list(self._held))
-        if status or not self._held[node].named:
-            reason = said.decode(errors="replace").strip().rpartition("\n")[2]
-            fix = f"Check the name and `docker login` on {node}, or build or load the image on the head."
-            raise Refusal(f"{node} cannot pull {self._name}: {reason}", fix, code="image_unavailable", node=node)
+        return not status, said.decode(errors="replace").strip().rpartition("\n")[2]
 
     def _replaced(self, node: str, source: str) -> Finding:
         message = f"{self._name} was a different image on {node} than on {source}. Both run the one from {source}."
         return Finding(code="images_differ", severity="warning", message=message, node=node)
 
-    def _check_space(self, node: str, image: Image) -> None:
+    def _check_space(self, node: str, needed: int) -> None:
         at = self._held[node]
-        if at.free is not None and at.free < image.size:
-            message = f"{node}: {self._name} needs {gib(image.size)} in {at.store}, and {gib(at.free)} is free."
+        if at.free is not None and at.free < needed:
+            message = f"{node}: {self._name} needs {gib(needed)} in {at.store}, and {gib(at.free)} is free."
             raise Refusal(message, MAKE_ROOM, code="disk_full", node=node)
 
-    def _copy(self, source: str, node: str, image: Image) -> None:
-        copy(self._context, self._name, source, node, [{"image": image.id, "size": image.size}])
+    def _has_arrived(self, node: str) -> bool:
         self._look_again([node])
-        if node not in self.ids:
-            message = f"{node}: Docker loaded {self._name} from {source}, but has no image with the same layers."
-            raise Refusal(message, f"Pull or build it on {node}.", code="copy_failed", node=node)
+        return node in self.ids
+
+    def _send(self, source: str, node: str, image: Image) -> str:
+        """Returns what went wrong."""
+        if not image.content:
+            return f"Docker on {source} cannot save {self._name}, whose pull skipped layers that another image had."
+        try:
+            copy(self._context, self._name, source, node, [{"image": image.id, "size": image.size}])
+        except Refusal as error:
+            return error.message
+        if self._has_arrived(node):
+            return ""
+        return f"{node}: Docker loaded {self._name} from {source}, but has no image with the same layers."
+
+    def _copy(self, source: str, node: str, image: Image) -> None:
+        if not (problem := self._send(source, node, image)):
+            return
+        if reference := by_digest(self._name, image):
+            self._context.emit(Event(kind="note", text=problem, subject=node))
+            succeeded, last_line = self._run_pull(node, reference)
+            if succeeded and self._has_arrived(node):
+                return
+            problem += f" A pull on {node} {'gave another image.' if succeeded else f'failed: {last_line}'}"
+        fix = f"Mend that and run the command again, or pull or build the image on {node}."
+        raise Refusal(problem, fix, code="copy_failed", node=node)
 
 
 def keep_repository(deployment: str) -> str:

@@ -90,7 +90,18 @@ class Handler(BaseHTTPRequestHandler):
         layers = [part((folder / name).read_bytes(), "image.rootfs.diff.tar.gzip") for name in saved["Layers"]]
         media_type = f"{kind}.distribution.manifest.v2+json"
         manifest = {"schemaVersion": 2, "mediaType": media_type, "config": config, "layers": layers}
-        self.answer(200, {"Content-Type": media_type}, bodies.get(reference) or json.dumps(manifest).encode())
+        # Like the engines' own, it is one of several builds, and a node pulls only its own.
+        own = json.loads(bodies[config["digest"]])["architecture"]
+        builds = [
+            part(json.dumps(manifest | extra).encode(), "distribution.manifest.v2+json")
+            | {"platform": {"os": "linux", "architecture": architecture}}
+            for architecture, extra in (("s390x", {"layers": []}), (own, {}))
+        ]
+        listing = {"schemaVersion": 2, "mediaType": f"{kind}.distribution.manifest.list.v2+json", "manifests": builds}
+        index = part(json.dumps(listing).encode(), "distribution.manifest.list.v2+json")
+        wanted = next((one for one in (*builds, config, *layers) if one["digest"] == reference), index)
+        headers = {"Content-Type": wanted["mediaType"], "Docker-Content-Digest": wanted["digest"]}
+        self.answer(200, headers, bodies[wanted["digest"]])
 
     def answer(self, status, headers, body=b""):
         self.send_response(status)

@@ -1,5 +1,6 @@
 """Images and weights reach real nodes through `up` and `pull`."""
 
+import gzip
 import json
 import shutil
 from contextlib import contextmanager
@@ -12,14 +13,16 @@ from tests.lab.driving import fresh, run_json
 from tests.lab.rig import engines, wait_for
 
 LINK = "enp1s0f1np1"
+PUBLISHED = "127.0.0.1:5000/engine:latest"
 SUMS = "cd /srv/models/toy && sha256sum $(ls -A)"
 
 
 @contextmanager
-def serving_hub(lab):
-    """On the head's loopback, where no other node can fetch from it."""
-    lab.head.write("/srv/hub/hub.py", Path(hub.__file__).read_text())
-    with lab.head.popen(["python3", "/srv/hub/hub.py", "/srv/hub", "127.0.0.1", "5000"]) as server:
+def serving_hub(lab, node=None):
+    """On one node's loopback, by default the head's, where no other node can fetch from it."""
+    node = node or lab.head
+    node.write("/srv/hub/hub.py", Path(hub.__file__).read_text())
+    with node.popen(["python3", "/srv/hub/hub.py", "/srv/hub", "127.0.0.1", "5000"]) as server:
         try:
             yield {"HF_ENDPOINT": server.stdout.readline().strip()}
         finally:
@@ -35,6 +38,16 @@ def build_image(node, name, mark, base="lab/fast"):
 
 def image_id(node, name):
     return node.run(["docker", "image", "inspect", "--format", "{{.Id}}", name], check=False).stdout.strip()
+
+
+def layers(node, name):
+    """The same on every node, which an ID is not."""
+    return node.run(["docker", "image", "inspect", "--format", "{{.RootFS.Layers}}", name], check=False).stdout
+
+
+def import_small_image(node, name, megabytes=0):
+    """Of zeros, which pack into next to nothing. It can be staged, and not run."""
+    node.run(f"head -c {megabytes}MB /dev/zero >/tmp/zeros && tar -cC /tmp zeros | docker import - {name}")
 
 
 def codes(result):
@@ -127,26 +140,72 @@ def test_a_pull_outlives_its_laptop_blocks_nothing_and_resumes_when_cut_off(lab)
     assert lab.worker.run(SUMS).stdout == lab.head.run(SUMS).stdout
 
 
+def test_an_image_that_its_store_cannot_save_is_pulled_by_its_digest(lab):
+    """A pull does not fetch a layer that another image, packed differently, has already left unpacked."""
+    fresh(lab)
+    lab.recipe("chat", container={"image": PUBLISHED})
+    import_small_image(lab.head, "older")
+    lab.head.run("mkdir -p /srv/hub/image && docker save older | tar -xC /srv/hub/image")
+    [saved] = json.loads(lab.head.path("/srv/hub/image/manifest.json").read_text())
+    layer = lab.head.path(f"/srv/hub/image/{saved['Layers'][0]}")
+    layer.write_bytes(gzip.compress(gzip.decompress(layer.read_bytes()), 0))
+    shutil.copytree(lab.head.path("/srv/hub/image"), lab.controller.work / "image")
+    lab.worker.run("mkdir /srv/hub && cp -r /lab/work/image /srv/hub")
+    with serving_hub(lab):
+        [finding] = run_json(lab, "pull", "chat", expect=2)["findings"]
+    assert finding["code"] == "copy_failed"
+    assert "cannot save" in finding["message"] and "connection refused" in finding["message"]
+    with serving_hub(lab, lab.worker):
+        assert set(run_json(lab, "pull", "chat")["images"].values()) == {image_id(lab.head, PUBLISHED)}
+    assert layers(lab.worker, PUBLISHED) == layers(lab.head, "older")
+
+
+def test_an_image_needs_room_to_be_unpacked_where_containerd_keeps_it(lab):
+    fresh(lab)
+    lab.recipe("chat", container={"image": "zeros"})
+    import_small_image(lab.head, "zeros", megabytes=20)
+    lab.worker.run("mount -t tmpfs -o size=10M none /var/lib/containerd", "root")
+    try:
+        [finding] = run_json(lab, "pull", "chat", expect=2)["findings"]
+    finally:
+        lab.worker.run("umount /var/lib/containerd", "root")
+    assert (finding["code"], "/var/lib/containerd" in finding["message"]) == ("disk_full", True)
+
+
+def test_images_cross_between_dockers_two_stores(lab):
+    fresh(lab)
+    with lab.worker.classic_store():
+        for size, source in enumerate(lab.nodes):
+            name = f"from-{source.name}"
+            lab.recipe(name, container={"image": name})
+            import_small_image(source, name, megabytes=size)
+            assert len(set(run_json(lab, "pull", name)["images"].values())) == 2
+            assert layers(lab.head, name) == layers(lab.worker, name) != ""
+
+
 @pytest.mark.slow
 def test_an_image_is_pulled_once_and_again_only_on_request(lab):
     fresh(lab)
-    name = "127.0.0.1:5000/engine:latest"
 
     def publish(mark):
-        image = build_image(lab.head, "draft", mark)
+        published = layers(lab.head, build_image(lab.head, "draft", mark))
         lab.head.run("mkdir -p /srv/hub/image && docker save draft | tar -xC /srv/hub/image && docker rmi draft")
-        return image
+        return published
 
-    lab.recipe("chat", container={"image": name})
+    def up_on_the_worker():
+        return run_json(lab, "up", "chat")["nodes"][1]["image_id"]
+
+    lab.recipe("chat", container={"image": PUBLISHED})
     assert codes(run_json(lab, "pull", "chat", expect=2)) == ["image_unavailable"]
     with serving_hub(lab):
-        images = [publish("first")]
-        assert run_json(lab, "up", "chat")["nodes"][1]["image_id"] == images[0]
+        published, images = publish("first"), [up_on_the_worker()]
+        assert layers(lab.worker, images[0]) == published
         for mark in ("second", "third", "fourth"):
-            images.append(publish(mark))
-            assert set(run_json(lab, "pull", "chat")["images"].values()) == {images[-2]}
+            published = publish(mark)
+            assert run_json(lab, "pull", "chat")["images"]["spark-b"] == images[-1]
             run_json(lab, "pull", "chat", "--refresh")
-            assert run_json(lab, "up", "chat")["nodes"][1]["image_id"] == images[-1]
+            images.append(up_on_the_worker())
+            assert layers(lab.worker, images[-1]) == published
     assert [bool(image_id(lab.worker, image)) for image in images] == [False, True, True, True]
     assert codes(run_json(lab, "pull", "chat", "--refresh")) == ["image_unavailable"]
 

@@ -332,6 +332,18 @@ def test_one_image_may_have_another_id_on_each_node(tmp_path):
         images.ImageStaging(context, held, Pins(images={"a": "gone"}), exact=True).run(refresh=False)
 
 
+def test_images_that_the_containerd_store_cannot_describe_are_told_apart_by_digest(tmp_path):
+    def undescribed(digest):
+        raw = {"Id": digest, "RepoDigests": [f"i@{digest}"], "Architecture": "", "RootFS": {}, "Config": {"Env": None}}
+        return Image(**describe(raw))
+
+    wanted, older = undescribed("sha256:2"), undescribed("sha256:1")
+    classic = Image("sha256:3", "layers", digests=["i@sha256:2"])
+    held = {"a": Images(wanted, (wanted,)), "b": Images(older, (older, classic))}
+    context = context_for(tmp_path, "~/m", process=None, container={"image": "i"})
+    assert images.ImageStaging(context, held, Pins()).ids == {"a": "sha256:2", "b": "sha256:3"}
+
+
 def test_a_refresh_never_pulls_over_an_image_built_in_the_containerd_store(tmp_path, monkeypatch):
     monkeypatch.setattr(images.ImageStaging, "_pull", lambda *_: pytest.fail("a registry was asked"))
     copied = {"Id": "sha256:1", "RepoDigests": ["i@sha256:1"]}
@@ -393,3 +405,18 @@ def test_the_digest_follows_the_weights_and_the_config_and_nothing_else(tmp_path
     assert preview(context, first).pins == tuned
     (folder / "config.json").write_text('{"num_attention_heads": 8}')
     assert len({pins.digests["~/m"] for pins in (first, tuned, stage(context, first).pins)}) == 3
+
+
+@pytest.mark.parametrize(
+    ("name", "digests", "reference"),
+    [
+        ("docker.io/library/e:1", ["orchestrate-keep/e@sha256:1", "e@sha256:1"], "e@sha256:1"),
+        ("host:5000/a/e", ["host:5000/a/e@sha256:1"], "host:5000/a/e@sha256:1"),
+        ("a/e:1@sha256:2", ["a/e@sha256:1"], "a/e@sha256:1"),
+        ("host/a/e", ["a/e@sha256:1", "e@sha256:1"], None),
+        ("e", [], None),
+    ],
+)
+def test_a_pull_in_place_of_a_copy_asks_only_the_recipes_own_repository(name, digests, reference):
+    assert images.by_digest(name, Image("id", "1", digests=digests)) == reference
+    assert images.by_digest(name, Image("id", "1", digests=digests, built=True)) is None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import os
+import re
 import subprocess
 import time
 from contextlib import suppress
@@ -23,10 +24,10 @@ def describe(raw: dict[str, Any]) -> dict[str, Any]:
     origin = raw.get("Identity") or {}
     return {
         "id": raw["Id"],
-        "content": hashlib.sha256(content.encode()).hexdigest(),
+        "content": hashlib.sha256(content.encode()).hexdigest() if raw.get("Architecture") else "",
         "architecture": raw.get("Architecture") or "",
         "size": raw.get("Size") or 0,
-        "pulled": bool(raw.get("RepoDigests")),
+        "digests": tuple(raw.get("RepoDigests") or ()),
         "built": bool(origin.get("Build") and not origin.get("Pull")),
     }
 
@@ -39,15 +40,31 @@ def inspect(names: list[str]) -> list[dict[str, Any]]:
     return [describe(raw) for raw in found]
 
 
+def sizes_on_disk() -> dict[str, int]:
+    """By ID, to three digits. On the containerd store `inspect` counts only the packed layers."""
+    listed = docker("image", "ls", "--all", "--no-trunc", "--format", "{{.ID}} {{.Size}}").stdout
+    rows = re.findall(r"^(\S+) (?:([\d.]+(?:e\+\d+)?)([kMGT]?)B)?", listed, re.MULTILINE)
+    return {image: int(float(number or 0) * 1000 ** " kMGT".index(unit or " ")) for image, number, unit in rows}
+
+
+def store_folder() -> str:
+    """The system's containerd keeps images in a folder of its own, wherever Docker's `data-root` is."""
+    info = json.loads(docker("info", "--format", "{{json .}}").stdout)
+    socket = (info.get("Containerd") or {}).get("Address", "")
+    if "io.containerd.snapshotter" not in str(info.get("DriverStatus")) or "/docker/" in socket:
+        return str(info.get("DockerRootDir", ""))
+    settings = subprocess.run(["containerd", "config", "dump"], capture_output=True, text=True, timeout=100).stdout
+    return "".join(re.findall(r"^root = ['\"](.+)['\"]$", settings, re.MULTILINE))
+
+
 def look(name: str, known: str | None, everything: bool) -> dict[str, Any]:
     images = inspect([name])
     found: dict[str, Any] = {"named": images[0] if images else None, "images": images}
     if everything:
-        ids = sorted(set(docker("image", "ls", "--all", "--quiet", "--no-trunc").stdout.split()))
-        found["images"] = inspect(ids) if ids else []
-        store = docker("info", "--format", "{{.DockerRootDir}}").stdout.strip()
-        with suppress(OSError):
-            disk = os.statvfs(store)
+        found["on_disk"] = sizes_on_disk()
+        found["images"] = inspect(sorted(found["on_disk"])) if found["on_disk"] else []
+        with suppress(OSError, ValueError):
+            disk = os.statvfs(store := store_folder())
             found.update(store=store, free=disk.f_bavail * disk.f_frsize)
     elif known and known not in [image["id"] for image in images]:
         found["images"] = images + inspect([known])

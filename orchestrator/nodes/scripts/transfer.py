@@ -138,11 +138,23 @@ def link_blob(item: dict[str, Any]) -> None:
     link.symlink_to(os.path.relpath(item["target"], link.parent))
 
 
+def save_command(image: str) -> list[str]:
+    """The containerd store may lack parts of an image that it runs. Given a platform, it saves all or fails."""
+
+    def docker(*words: str) -> str:
+        return subprocess.run(["docker", *words], capture_output=True, text=True, timeout=100).stdout
+
+    if "--platform" not in docker("save", "--help"):
+        return ["docker", "save", image]
+    platform = docker("image", "inspect", "--format", "{{.Os}}/{{.Architecture}}/{{.Variant}}", image)
+    return ["docker", "save", "--platform", platform.strip("/\n"), image]
+
+
 def send_image(link: Link, item: dict[str, Any], count: Callable[[int], None]) -> None:
     link.socket.settimeout(PATIENCE_SECONDS)
     sent = 0
     with tempfile.TemporaryFile() as errors:
-        with subprocess.Popen(["docker", "save", item["image"]], stdout=subprocess.PIPE, stderr=errors) as save:
+        with subprocess.Popen(save_command(item["image"]), stdout=subprocess.PIPE, stderr=errors) as save:
             while chunk := cast(IO[bytes], save.stdout).read(CHUNK):
                 link.say(len(chunk))
                 link.socket.sendall(chunk)
