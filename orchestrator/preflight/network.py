@@ -2,6 +2,7 @@
 
 import ipaddress
 import itertools
+import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from orchestrator.config.inventory import Node
@@ -13,6 +14,10 @@ from orchestrator.preflight.found import error, unknown, warning
 from orchestrator.text import GIB
 
 _SSH_PORT = 22
+_PLUG_IN = (
+    "Check the cable at both ends, and that the other node is on. If it was out, reboot with it in: plugged in later, "
+    "it can run at a fraction of its speed. If the link is another one, correct the inventory's `interconnect`."
+)
 _LEAVE_OUT = "Remove it from the recipe's `env`; the right value is worked out for each node."
 
 
@@ -42,13 +47,27 @@ def own_end(node: Node, facts: Facts) -> Iterator[Finding]:
     if facts.interfaces is None:
         yield unknown(node.name, "the link", facts.unreadable.get("interfaces", facts.unreadable.get("addresses", "")))
     elif not _has(facts, address):
-        fix = (
-            "Check the cable and `ip address`. Keep the address in netplan, or correct the inventory's `interconnect`."
-        )
-        yield error("address_not_local", node.name, f"no interface has its interconnect address, {address}.", fix)
+        yield _address_gone(node.name, address, facts)
     elif (interface := facts.interface_with(address)) and not interface.up:
-        fix = f"Check the cable at both ends, and `ip link show {interface.name}`."
-        yield error("link_down", node.name, f"the link on {interface.name} ({address}) is down.", fix)
+        message = f"the link on {interface.name} ({address}) is down."
+        yield error(
+            "link_down", node.name, message, f"Check the cable at both ends, and `ip link show {interface.name}`."
+        )
+
+
+def _address_gone(node: str, address: str, facts: Facts) -> Finding:
+    """NetworkManager takes the address from a port without a carrier, and a Spark unplugs its idle ConnectX whole."""
+    message = f"no interface has its interconnect address, {address}"
+    ports = [i for i in facts.interfaces or () if any(device.netdev == i.name for device in facts.rdma)]
+    if ports and not any(port.up for port in ports):
+        why = f"none of {', '.join(port.name for port in ports)} has a link"
+        return error("link_down", node, f"{message}, and {why}.", _PLUG_IN)
+    # Without its RDMA driver a ConnectX still has its interfaces, which only it names after their ports.
+    has_connectx = facts.rdma or any(re.search(r"f\dnp\d$", i.name) for i in facts.interfaces or ())
+    if not has_connectx and any("GB10" in gpu.name for gpu in facts.gpus or ()):
+        return error("link_down", node, f"{message}, and the ConnectX is absent, as when it has no cable.", _PLUG_IN)
+    fix = "Check the cable and `ip address`. Keep the address in netplan, or correct the inventory's `interconnect`."
+    return error("address_not_local", node, f"{message}.", fix)
 
 
 def knocks(peer: Node, facts: Facts) -> list[tuple[str, int]]:

@@ -146,6 +146,7 @@ class Watch:
                 state = self.context.cluster[node].run(
                     ["cat", f"/sys/class/net/{interface.name}/operstate"], deadline=10
                 )
-                if "down" in state.output and node not in self.links_down:
+                # A Spark's ConnectX vanishes with its cable.
+                if ("down" in state.output or interface.name in state.errors) and node not in self.links_down:
                     self.links_down.add(node)
                     self.journal.note(f"the interconnect {interface.name} is down", node)

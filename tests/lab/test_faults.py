@@ -164,14 +164,16 @@ def test_interconnect_drops(lab):
     up(lab)
     autostart(lab)
     lab.recipe("chat", env={"FAST_LOAD_SECONDS": "3600"}, ready={"timeout": "8s"})
-    with lab.orchestrate_popen("up", "chat", "--json") as client:
-        assert any("watch" in line for line in client.stderr)
-        lab.worker.set_link(up=False)
-        report = json.loads(client.communicate()[0])
-    assert (client.returncode, codes(report)[0]) == (1, "link_down")
-    assert report["restores"][0]["verdict"] == "refused"
-    lab.worker.set_link(up=True)
-    assert_back(lab, next_report(lab, report["number"]), "repair")
+    with lab.head.network_manager():
+        with lab.orchestrate_popen("up", "chat", "--json") as client:
+            assert any("watch" in line for line in client.stderr)
+            with lab.worker.without_connectx():
+                printed, progress = client.communicate()
+        report = json.loads(printed)
+        assert (client.returncode, codes(report)[0]) == (1, "link_down")
+        assert progress.count("the interconnect enp1s0f1np1 is down") == 2
+        assert report["restores"][0]["verdict"] == "refused"
+        assert_back(lab, next_report(lab, report["number"]), "repair")
 
 
 def phase_of(lab, number):

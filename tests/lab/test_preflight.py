@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import pytest
 
 from tests.lab.driving import fresh, run_json
-from tests.lab.rig import GIB, engines
+from tests.lab.rig import GIB, engines, wait_for
 
 CHAT = json.dumps({"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 2})
 
@@ -215,8 +215,11 @@ def test_a_dead_link(lab):
         assert set(refused(lab)) == {("link_unreachable", "spark-a"), ("link_unreachable", "spark-b")}
     finally:
         lab.worker.run(f"ip route del blackhole {lab.head.interconnect}", "root")
-    lab.worker.set_link(up=False)
-    assert set(refused(lab)) == {("link_down", "spark-a"), ("link_down", "spark-b")}
+    with lab.head.network_manager(), lab.worker.without_connectx():
+        wait_for(lambda: lab.head.interconnect not in lab.head.run("ip address").stdout, "the address to be taken away")
+        found = refused(lab)
+    assert set(found) == {("link_down", "spark-a"), ("link_down", "spark-b")}
+    assert "has a link" in found["link_down", "spark-a"] and "is absent" in found["link_down", "spark-b"]
 
 
 @pytest.mark.slow

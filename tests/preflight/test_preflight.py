@@ -110,6 +110,24 @@ def test_a_dead_link_a_firewall_and_a_lost_address_differ():
     assert verdicts(network.own_end(NODES[0], spark("a", interfaces=None))) == ["warning check_unknown"]
 
 
+def bare(*links):
+    return tuple(Interface(twin, up, 9000, ()) for twin, up in zip(TWINS, links, strict=True))
+
+
+@pytest.mark.parametrize(
+    ("changes", "code"),
+    [
+        ({"interfaces": bare(False, False)}, "link_down"),
+        ({"interfaces": (), "rdma": ()}, "link_down"),
+        ({"interfaces": bare(True, True)}, "address_not_local"),
+        ({"interfaces": bare(True, True), "rdma": ()}, "address_not_local"),
+        ({"interfaces": (), "rdma": (), "gpus": (Gpu(0, "GPU-0", "NVIDIA H100", GIB, GIB),)}, "address_not_local"),
+    ],
+)
+def test_an_address_that_went_with_the_cable_is_not_called_wrong(changes, code):
+    assert verdicts(network.own_end(NODES[0], spark("a", **changes))) == [f"error {code}"]
+
+
 @pytest.mark.parametrize(
     ("changes", "expected"),
     [

@@ -2,6 +2,7 @@
 
 import ipaddress
 import os
+import shutil
 from pathlib import Path
 
 GIB = 2**30
@@ -54,10 +55,13 @@ def _gids(link):
 def write_rdma(folder, links):
     """Make /sys/class/infiniband agree with the node's real interfaces."""
     for name, (interface, pci) in RDMA_DEVICES.items():
-        device, link = folder / "infiniband" / name, links[interface]
+        device, link = folder / "infiniband" / name, links.get(interface)
+        if link is None:
+            shutil.rmtree(device, ignore_errors=True)
+            continue
         if not device.exists():
-            (folder / "pci" / pci / "net" / interface).mkdir(parents=True)
-            (folder / "pci" / pci / "infiniband" / name).mkdir(parents=True)
+            (folder / "pci" / pci / "net" / interface).mkdir(parents=True, exist_ok=True)
+            (folder / "pci" / pci / "infiniband" / name).mkdir(parents=True, exist_ok=True)
             device.mkdir(parents=True)
             (device / "device").symlink_to(f"/lab/hardware/pci/{pci}")
         port, up, gids = device / "ports/1", "LOWER_UP" in link["flags"], _gids(link)

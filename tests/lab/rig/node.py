@@ -146,18 +146,58 @@ class Node(Shell):
         return dict(line.split() for line in listed.splitlines())
 
     @contextmanager
-    def classic_store(self):
-        """Docker with the image store that it had before containerd's. It starts with no images."""
-        path = self.path("/etc/docker/daemon.json")
+    def docker_with(self, settings):
+        """Restarts Docker with these keys in its daemon.json. The containers go when it is put back."""
+        path, restart = self.path("/etc/docker/daemon.json"), "systemctl reset-failed; systemctl restart docker"
         usual = path.read_text()
         try:
-            path.write_text(json.dumps(json.loads(usual) | {"features": {"containerd-snapshotter": False}}))
-            self.run("systemctl restart docker", "root")
+            path.write_text(json.dumps(json.loads(usual) | settings))
+            self.run(restart, "root")
             yield
         finally:
             path.write_text(usual)
-            empty = "docker ps -aq | xargs -r docker rm --force; docker image prune --all --force"
-            self.run(f"{empty}; systemctl reset-failed; systemctl restart docker", "root")
+            self.run(f"docker ps -aq | xargs -r docker rm --force; {restart}", "root")
+
+    @contextmanager
+    def classic_store(self):
+        """Docker with the image store that it had before containerd's. It starts with no images."""
+        with self.docker_with({"features": {"containerd-snapshotter": False}}):
+            try:
+                yield
+            finally:
+                self.run("docker image prune --all --force")
+
+    @contextmanager
+    def network_manager(self):
+        """Hands the interconnect to NetworkManager, with the fixed addresses that netplan would give it."""
+        folder = "/run/NetworkManager"
+        only = ",".join(f"except:interface-name:{twin}" for twin in network.TWINS)
+        self.write(f"{folder}/conf.d/lab.conf", f"[keyfile]\nunmanaged-devices=*,{only}\n[device]\nmanaged=1\n")
+        for twin, subnet in network.TWINS.items():
+            profile = f"[connection]\nid={twin}\ntype=ethernet\ninterface-name={twin}\n[ipv6]\nmethod=ignore\n"
+            profile += f"[ipv4]\nmethod=manual\naddress1={subnet}.{10 + self.index}/24\n"
+            self.write(f"{folder}/system-connections/{twin}.nmconnection", profile, mode=0o600)
+        try:
+            self.run("systemctl start NetworkManager", "root")
+            self.run(" && ".join(f"nmcli --wait 60 connection up {twin}" for twin in network.TWINS), "root")
+            yield
+        finally:
+            self.run(f"systemctl stop NetworkManager; rm -r {folder}", "root")
+            network.restore(self)
+            self.lab.sync_rdma()
+
+    @contextmanager
+    def without_connectx(self):
+        """A Spark takes its ConnectX off the bus when no cable is in it. The interfaces wait beside the controller."""
+        names, away = (*network.TWINS, *network.UNPLUGGED), self.lab.controller.netns
+        network.ip(self.netns, *(f"link set {name} netns {away}" for name in names))
+        self.lab.sync_rdma()
+        try:
+            yield
+        finally:
+            network.ip(away, *(f"link set {name} netns {self.netns}" for name in names))
+            network.restore(self)
+            self.lab.sync_rdma()
 
     def ssh_logins(self):
         return (self._root / "var/log/sshd.log").read_text().count("Accepted ")
