@@ -12,7 +12,13 @@ from orchestrator.cli.options import InventoryOption, Json, Yes
 from orchestrator.cli.output import Result, ask_sudo_password, can_ask, note, refuse_unless_agreed, show
 from orchestrator.config.values import parse_duration
 from orchestrator.records.lock import refuse_if_busy
-from orchestrator.recovery.autostart import RootChange, changes_to_turn_off, changes_to_turn_on, record_autostart
+from orchestrator.recovery.autostart import (
+    RootChange,
+    changes_to_turn_off,
+    changes_to_turn_on,
+    record_autostart,
+    reload_warning,
+)
 from orchestrator.remote.head import Head
 from orchestrator.remote.here import shell_from_here
 from orchestrator.remote.root import run_as_root
@@ -59,6 +65,8 @@ def autostart(
                 note(f"# {change.node}: {path}\n{text}")
             for path in change.remove:
                 note(f"# {change.node}: remove {path}")
+        if turning_on and (warning := head.call(reload_warning, head.inventory)):
+            note(warning)
         if turning_on and not yes and can_ask():
             refuse_unless_agreed("Install these?")
         head.call(refuse_if_busy)

@@ -91,6 +91,8 @@ class Container:
     published_ports: tuple[int, ...] = ()
     ended: float | None = None
     """By the node's clock."""
+    gpus_by_hook: bool = False
+    """Its GPUs may have been granted by NVIDIA's hook alone, which neither Docker nor systemd knows of."""
 
     @property
     def active(self) -> bool:
@@ -164,6 +166,8 @@ class Facts:
     rdma: tuple[RdmaDevice, ...] = ()
     rdma_files: bool = False
     """Whether `/dev/infiniband` exists."""
+    gpu_files: tuple[str, ...] = ()
+    """The files in `/dev` through which CUDA reaches the GPUs."""
     processes: tuple[Process, ...] = ()
     listeners: tuple[Listener, ...] = ()
     containers: tuple[Container, ...] | None = ()

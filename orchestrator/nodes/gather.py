@@ -69,6 +69,7 @@ def read_facts(node: str, raw: Mapping[str, Any], now: float = 0) -> Facts:
         interfaces=parsed("addresses", parsers.parse_interfaces),
         rdma=tuple(map(parsers.parse_rdma_device, raw["rdma"])),
         rdma_files=raw["rdma_files"],
+        gpu_files=tuple(raw.get("gpu_files", ())),
         processes=processes,
         listeners=parsed("listeners", parsers.parse_listeners) or parsers.parse_proc_listeners(raw["tcp"]),
         containers=containers,

@@ -149,7 +149,14 @@ def _container(raw: Mapping[str, Any]) -> Container:
         host_network=host_network,
         published_ports=tuple(filter(None, (number(binding.get("HostPort", "")) for binding in bindings))),
         ended=datetime.fromisoformat(state["FinishedAt"]).timestamp() if state.get("FinishedAt") else None,
+        gpus_by_hook=_gpus_by_hook(host),
     )
+
+
+def _gpus_by_hook(host: Mapping[str, Any]) -> bool:
+    requested = any(request.get("Driver") != "cdi" for request in host.get("DeviceRequests") or ())
+    named = any(device.get("PathOnHost") == "/dev/nvidiactl" for device in host.get("Devices") or ())
+    return (requested or host.get("Runtime") == "nvidia") and not named and not host.get("Privileged")
 
 
 def _container_gpus(host: Mapping[str, Any], environment: Mapping[str, str]) -> str:

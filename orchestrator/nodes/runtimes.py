@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from orchestrator.config.recipe import Container
-from orchestrator.nodes.facts import Runtime
+from orchestrator.nodes.facts import Facts, Runtime
 from orchestrator.nodes.shell import script_source
 
 CONTAINER_FOLDER = "/orchestrate"
@@ -26,14 +26,17 @@ class Mount(NamedTuple):
 
 
 def docker_options(
-    container: Container, gpus: str, rdma_files: bool, mounts: Sequence[Mount], volumes: Sequence[str]
+    container: Container, gpus: str, facts: Facts, mounts: Sequence[Mount], volumes: Sequence[str]
 ) -> list[str]:
     """What shapes the world inside a rank's container. `gpus` is `all`, indices, or empty for none."""
     options = ["--init", "--network", "host", "--ipc", container.ipc, "--pull", "never"]
     if gpus:
         # Docker reads this value as CSV, so a list needs quotes of its own.
         options += ["--gpus", gpus if gpus == "all" else f'"device={gpus}"']
-    devices = (*(["/dev/infiniband"] if rdma_files else []), *container.devices)
+    # systemd takes back what only NVIDIA's hook granted whenever it reloads. A GPU's index does not say which file is
+    # its own, so a rank with some of the GPUs gets none named.
+    gpu_files = facts.gpu_files if gpus == "all" else ()
+    devices = (*(["/dev/infiniband"] if facts.rdma_files else []), *gpu_files, *container.devices)
     claimed = {target.rstrip("/") for volume in volumes for target in volume.split(":")[1:2]}
     repeated = {
         "--ulimit": [f"{name}={value}" for name, value in (_ULIMITS | container.ulimits).items()],

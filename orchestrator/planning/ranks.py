@@ -143,7 +143,7 @@ class _Builder:
             handle = f"orchestrate-{spec.name}-{slot.name}"
             mounts = self._mounts(facts, folder, cache)
             volumes = [on_node(volume, facts) for volume in container.volumes]
-            options = runtimes.docker_options(container, self._gpu_choice(slot), facts.rdma_files, mounts, volumes)
+            options = runtimes.docker_options(container, self._gpu_choice(slot), facts, mounts, volumes)
             run = runtimes.docker_run(handle, image, options, env, container.labels | labels)
         else:
             handle, run = folder, runtimes.supervised_run(folder)

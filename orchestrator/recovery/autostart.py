@@ -69,6 +69,8 @@ User={user}
 {variables}ExecStart=/bin/sh {argument(script)} {argument(python)}
 # Ranks that are plain processes must outlive the look that launched them.
 KillMode=process
+# They inherit this limit, which RDMA needs. A unit does not read limits.conf.
+LimitMEMLOCK=infinity
 # Keeps the start and end of every look out of the journal.
 SyslogLevel=notice
 LogLevelMax=notice
@@ -135,9 +137,31 @@ def changes_to_turn_on(inventory: Inventory, every: float) -> list[RootChange]:
     return [change for change in changes if change.files]
 
 
+def exposed_to_a_reload(facts: Facts) -> list[str]:
+    """Containers in a scope of systemd's, which on a reload forgets the devices that it was not told of."""
+    groups = {process.pid: process.cgroup for process in facts.processes}
+    return [
+        container.name
+        for container in facts.containers or ()
+        if container.gpus and container.gpus_by_hook and f"docker-{container.id}.scope" in groups.get(container.pid, "")
+    ]
+
+
+def reload_warning(inventory: Inventory) -> str:
+    with Cluster(inventory, state_dir()) as cluster:
+        names = exposed_to_a_reload(gather(cluster[inventory.head.name], brief=True))
+    if not names:
+        return ""
+    return (
+        f"This reloads systemd on {inventory.head.name}, which can take the GPU from: {', '.join(names)}. "
+        "If one then says `Failed to initialize NVML`, restart it."
+    )
+
+
 def changes_to_turn_off(inventory: Inventory) -> list[RootChange]:
     wanted_by = f"/etc/systemd/system/timers.target.wants/{_TIMER_NAME}"
-    stop = ("sh", "-c", f"systemctl stop {_TIMER_NAME} 2>/dev/null; systemctl daemon-reload")
+    # A stopped timer whose files are gone needs no reload, which could cost a container its GPU.
+    stop = ("sh", "-c", f"! systemctl --quiet is-active {_TIMER_NAME} || systemctl --quiet stop {_TIMER_NAME}")
     head = RootChange(node=inventory.head.name, remove=(SERVICE, TIMER, wanted_by, RULE), commands=(stop,))
     return [head, *(RootChange(node=node.name, remove=(RULE,)) for node in inventory.nodes[1:])]
 

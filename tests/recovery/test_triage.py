@@ -98,4 +98,5 @@ def test_systemd_reads_any_text_in_our_units_back(tmp_path):
     done = subprocess.run(verify, env=debug, capture_output=True, text=True, timeout=60)
     assert done.returncode == 0 and f"{tmp_path}/orchestrate-repair.service:" not in done.stderr
     assert f"Environment: A={text}\nUser=x$B\n" in done.stdout
+    assert f"LimitMEMLOCKSoft: {2**64 - 1}\n" in done.stdout
     assert "/a b/%h %% " in done.stdout.partition("Command Line:")[2]

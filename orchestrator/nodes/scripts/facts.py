@@ -15,6 +15,7 @@ from typing import Any, Callable
 
 GPU_FIELDS = "index,uuid,name,memory.total,memory.free"
 UNIT_FIELDS = "Id,ActiveState,SubState,ControlGroup,ExecStart,Transient,WorkingDirectory"
+GPU_FILES = ("nvidia[0-9]*", "nvidiactl", "nvidia-uvm*")
 PATIENCE_SECONDS = 35
 
 
@@ -155,4 +156,5 @@ def main(brief: bool) -> dict[str, Any]:
         "rdma_files": Path("/dev/infiniband").exists(),
         "supervised": supervised_ranks(state / "ranks"),
         "clock": time.time(),
+        "gpu_files": sorted(str(file) for pattern in GPU_FILES for file in Path("/dev").glob(pattern)),
     }
