@@ -1,16 +1,19 @@
 """From a name or a path to a recipe or a spec. Another launcher's recipe is converted on the way."""
 
+import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from orchestrator.authoring.community.source import is_community
-from orchestrator.config.document import read_document, refuse_duplicate
+from orchestrator.authoring.forms import FORMS, form_of
+from orchestrator.config.document import parse_document, read_text, refuse_duplicate
 from orchestrator.config.inventory import Inventory
-from orchestrator.config.load import RecipeFile, as_warning, check_recipe, read_assets
+from orchestrator.config.load import RecipeFile, as_warning, check_recipe, deployment_name, read_assets
 from orchestrator.config.lookup import find
 from orchestrator.config.spec import Spec
-from orchestrator.config.tree import Problem, Text
+from orchestrator.config.tree import Problem, Text, bad_file
 from orchestrator.findings import Finding
 
 if TYPE_CHECKING:
@@ -26,8 +29,17 @@ class Imported(RecipeFile):
 
 def load_recipe(name_or_path: str, settings: Sequence[str] = (), inventory: Inventory | None = None) -> RecipeFile:
     path = find("recipes", name_or_path)
+    text = read_text(path)
+    if form := form_of(path, text):
+        command = shlex.join(["orchestrate", "import", str(path), "-o", f"{deployment_name(path)}-recipe.yaml"])
+        fix = f"Turn it into one with `{command}`."
+        raise bad_file(str(path), f"This is {FORMS[form]}, not a recipe.", fix, "needs_import")
+    return recipe_in(path, text, settings, inventory)
+
+
+def recipe_in(path: Path, text: str, settings: Sequence[str] = (), inventory: Inventory | None = None) -> RecipeFile:
     duplicates: list[tuple[Text, str]] = []
-    original = read_document(path, lambda key, first: duplicates.append((key, first)))
+    original = parse_document(text, str(path), lambda key, first: duplicates.append((key, first)))
     if not is_community(original):
         if duplicates:
             refuse_duplicate(*duplicates[0])

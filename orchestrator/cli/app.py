@@ -21,7 +21,7 @@ TASKS = {
     },
     "Write a recipe": {
         "list": ("files:list_recipes", "List the recipes."),
-        "import": ("files:import_recipe", "Convert a sparkrun or spark-vllm-docker recipe."),
+        "import": ("importing:import_recipe", "Make a recipe from a launch file or a running server."),
         "validate": ("files:validate", "Check recipes, and warn of known traps."),
         "schema": ("files:schema", "Print a format's JSON Schema, for an editor or a script."),
     },

@@ -1,4 +1,4 @@
-"""The commands that only read and write files: validate, list, import and schema."""
+"""The commands that only read and write files: validate, list and schema."""
 
 from enum import StrEnum
 from pathlib import Path
@@ -6,10 +6,9 @@ from typing import Annotated, Literal
 
 import typer
 
-from orchestrator.authoring.community.output import converted_text
-from orchestrator.authoring.load import Imported, load_recipe
+from orchestrator.authoring.load import load_recipe
 from orchestrator.cli.options import InventoryOption, Json, RecipeArguments, Settings
-from orchestrator.cli.output import Result, console, described, note, print_json, say, show, warn
+from orchestrator.cli.output import Result, console, described, note, print_json, say
 from orchestrator.config.inventory import Inventory
 from orchestrator.config.load import load_inventory, own_inventories, read_assets
 from orchestrator.config.lookup import named_files
@@ -49,13 +48,6 @@ class Listed(Value):
 
 class Listing(Result):
     recipes: list[Listed]
-
-
-class Converted(Result):
-    dialect: str
-    output: str | None
-    recipe: str
-    findings: list[Finding]
 
 
 def validate(
@@ -122,51 +114,6 @@ def _summary(name: str, path: Path) -> Listed:
         return Listed(name=name, path=str(path), error=refusal.message)
     fields = recipe.model_dump(include={"engine", "model", "description"})
     return Listed(name=name, path=str(path), nodes=recipe.node_count, **fields)
-
-
-def import_recipe(
-    file: Annotated[str, typer.Argument(metavar="FILE", help="A sparkrun or spark-vllm-docker recipe.")],
-    output: Annotated[
-        Path | None, typer.Option("-o", "--output", metavar="OUT", help="A file or folder; by default, print it.")
-    ] = None,
-    force: Annotated[bool, typer.Option("--force", help="Replace OUT if it holds something else.")] = False,
-    as_json: Json = False,
-) -> None:
-    """Nothing in it is run.
-
-    Example: orchestrate import theirs.yaml -o recipes/mine.yaml
-    """
-    loaded = load_recipe(file)
-    if not isinstance(loaded, Imported):
-        raise Refusal(
-            f"{loaded.path} is already one of orchestrate's recipes.", "Use it as it is.", code="cannot_import"
-        )
-    findings = loaded.warnings + read_assets(loaded, strict=False)[2]
-    if output:
-        output = output.expanduser()
-        output = output / f"{loaded.name}.yaml" if output.is_dir() else output
-    text = converted_text(loaded.conversion, loaded.path, (output or loaded.path).parent, loaded.notes)
-    if output:
-        _write(output, text, loaded.path, force=force)
-    if not as_json:
-        if not output:
-            typer.echo(text.encode(), nl=False)
-        warn(findings)
-    written = str(output) if output else None
-    result = Converted(dialect=loaded.conversion.dialect, output=written, recipe=text, findings=findings)
-    show(result, as_json, *([f"Wrote {output}."] if output else []))
-
-
-def _write(output: Path, text: str, source: Path, *, force: bool) -> None:
-    if output.is_file() and output.samefile(source):
-        raise Refusal(f"{output} is the original.", "Give -o another path.", code="output_exists")
-    if output.is_file() and not force and output.read_bytes() not in (b"", text.encode()):
-        raise Refusal(f"{output} exists, and holds something else.", "Add --force to replace it.", code="output_exists")
-    try:
-        output.parent.mkdir(parents=True, exist_ok=True)
-        output.write_text(text, encoding="utf-8")
-    except OSError as error:
-        raise Refusal(f"Cannot write {output}: {error.strerror}.", "Give -o another path.", code="bad_file") from None
 
 
 class Format(StrEnum):

@@ -160,6 +160,8 @@ def _sort_services(
     evicted = [service for service in matching(services, evict) if service not in kept]
     for service in services:
         note(f"Found {service}.")
+        if service.can_be_imported:
+            note(f"  To make a recipe of it: orchestrate import --running {shlex.quote(service.name)}")
         if asking and service not in kept + evicted:
             if ask("  Keep it running beside your models?", default=False):
                 kept.append(service)

@@ -34,6 +34,11 @@ def refuse_duplicate(key: Text, first: str) -> None:
 
 
 def read_document(path: Path, on_duplicate: OnDuplicate = refuse_duplicate) -> Map:
+    return parse_document(read_text(path), str(path), on_duplicate)
+
+
+def read_text(path: Path) -> str:
+    """With the line ends of Unix."""
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
@@ -43,7 +48,11 @@ def read_document(path: Path, on_duplicate: OnDuplicate = refuse_duplicate) -> M
         raise bad_file(str(path), f"{error.strerror}.", fix) from None
     if len(data) > MAX_BYTES:
         raise bad_file(str(path), "The file is larger than the limit of 1 MiB.", "Move long text into a mod.")
-    return parse_document(_decode(data, str(path)), str(path), on_duplicate)
+    return _plain_lines(_decode(data, str(path)))
+
+
+def _plain_lines(text: str) -> str:
+    return re.sub(r"\r*\n|\r", "\n", text).lstrip("\ufeff").rstrip("\x1a")
 
 
 def parse_document(text: str, name: str, on_duplicate: OnDuplicate = refuse_duplicate) -> Map:
@@ -62,11 +71,15 @@ def _decode(data: bytes, name: str) -> str:
         raise bad_file(f"{name}:{line}", "This is not UTF-8 or UTF-16 text.", "Save the file as UTF-8.") from None
 
 
-def parse(text: str, place: Callable[[int], str], on_duplicate: OnDuplicate = refuse_duplicate) -> Tree:
-    text = re.sub(r"\r*\n|\r", "\n", text).lstrip("\ufeff").rstrip("\x1a")
+def refuse_controls(text: str, place: Callable[[int], str]) -> None:
     if control := _CONTROL.search(text):
         kind = "a NUL byte" if control[0] == "\0" else f"the control character U+{ord(control[0]):04X}"
         raise bad_file(place(text.count("\n", 0, control.start()) + 1), f"The line holds {kind}.", "Remove it.")
+
+
+def parse(text: str, place: Callable[[int], str], on_duplicate: OnDuplicate = refuse_duplicate) -> Tree:
+    text = _plain_lines(text)
+    refuse_controls(text, place)
     lines = text.split("\n")
     try:
         trees = _Builder(yaml.parse(text, _LOADER), place, on_duplicate).documents()

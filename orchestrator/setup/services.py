@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
 from orchestrator.config.inventory import Keep
+from orchestrator.engines import ENGINES
 from orchestrator.errors import Refusal
 from orchestrator.nodes import sudo
 from orchestrator.nodes.facts import Facts
@@ -33,6 +34,10 @@ class Service:
     def is_managed_server(self) -> bool:
         """Only then does its name mean a model server and nothing else."""
         return self.kind != _OTHER and not self.process
+
+    @property
+    def can_be_imported(self) -> bool:
+        return self.kind in map(str, ENGINES.values())
 
     def __str__(self) -> str:
         owners = {"container": self.container, "unit": self.unit, "process": self.process}

@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 
 from orchestrator.authoring.community.placeholders import Template
 from orchestrator.authoring.community.script import find_call
-from orchestrator.authoring.community.shell import ShellError, split_commands, split_words
+from orchestrator.authoring.community.shell import split_commands, split_words
+from orchestrator.authoring.shell.words import ShellError
 
 VALUES = {"n": 2, "port": 8000, "flag": True, "m": {"a": 1}, "nested": "x{port}", "HOME": "oops", "nothing": None}
 

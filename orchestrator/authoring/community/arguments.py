@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass, field
 
-from orchestrator.authoring.community.shell import Word
+from orchestrator.authoring.shell.words import Word
 from orchestrator.engines import ENGINES
 from orchestrator.engines.flags import FlagValue
 

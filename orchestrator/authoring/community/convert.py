@@ -13,8 +13,8 @@ from orchestrator.authoring.community.key_check import without_key_check
 from orchestrator.authoring.community.losses import report_losses
 from orchestrator.authoring.community.model import HUB_HOME, THEIR_HUB_HOMES, extra_models_of, model_of
 from orchestrator.authoring.community.script import Call, find_call
-from orchestrator.authoring.community.shell import ShellError
 from orchestrator.authoring.community.source import Source
+from orchestrator.authoring.shell.words import ShellError
 from orchestrator.config.models import HUB_IN_CONTAINER, named_by_flags, through_volumes
 from orchestrator.config.tree import Map, Problem
 from orchestrator.engines import ENGINES
@@ -38,7 +38,9 @@ def convert(path: Path, tree: Map) -> Conversion:
     try:
         return _convert(source)
     except ShellError as error:
-        raise source.refusal("command", f"The command cannot be converted: {error}.", "Mend it by hand.") from None
+        raise source.refusal(
+            "command", f"The command cannot be converted: {error} (its line {error.line}).", "Mend it by hand."
+        ) from None
     except OverflowError:
         fix = "Look for a default that names itself."
         raise source.refusal("defaults", "The placeholders expand beyond 1 MiB.", fix) from None

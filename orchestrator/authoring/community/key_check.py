@@ -4,7 +4,8 @@ import re
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 
-from orchestrator.authoring.community.shell import ShellError, Word, split_commands
+from orchestrator.authoring.community.shell import split_commands
+from orchestrator.authoring.shell.words import ShellError, Word
 
 _ONLY_CHECKS = {"test", "[", "[[", ":", "echo", "printf", "exit", "false"}
 _PROBE = "orchestrate-end-of-statement"
@@ -40,4 +41,4 @@ def _is_whole(text: str) -> bool:
 def _only_checks(text: str, name: str) -> bool:
     if not re.search(rf"\$\{{?{name}\b", text) or not (_is_whole(text + "\n") or text.rstrip("\\ \n").endswith("&&")):
         return False
-    return all(command.words[0].raw in _ONLY_CHECKS for command in split_commands(text) if command.words)
+    return all(command.words[0].raw in _ONLY_CHECKS for command in split_commands(f"{text}\n:") if command.words)

@@ -6,8 +6,8 @@ from contextlib import suppress
 from typing import Any
 
 from orchestrator.authoring.community.arguments import Arguments
-from orchestrator.authoring.community.shell import Word
 from orchestrator.authoring.community.source import Source
+from orchestrator.authoring.shell.words import Word
 from orchestrator.config.models import through_volumes
 from orchestrator.config.rules import HUB_NAME
 

@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import PurePosixPath
 
-from orchestrator.authoring.community.shell import ASSIGNMENT, Command, ShellError, Word, split_commands
+from orchestrator.authoring.community.shell import Command, split_commands
 from orchestrator.authoring.community.variables import Variables, assignments
+from orchestrator.authoring.shell.words import ASSIGNMENT, ShellError, Word
 
 _PROGRAMS = (
     ("vllm", r"vllm serve|python[0-9.]* (-u )?-m vllm\.entrypoints\.(openai\.api_server|cli\.main serve)"),
@@ -48,7 +49,7 @@ class Call:
         if (command := self.command) is None:
             return [], ["bash", "-c", f"set --\n{self.script}\n", "entry"]
         rest = self.script[command.end :].rstrip("\\ \t\n")
-        is_last = not (command.nested or command.opener in ("|", "||") or command.closer == "&" or split_commands(rest))
+        is_last = not (command.nested or command.opener in ("|", "||") or command.closer == "&" or _has_steps(rest))
         path = f'export PATH={self.folder}:"$PATH"\n' if self.folder else ""
         prefix = [word.text for word in self.prefix if word.text is not None]
         plain = not (late or self.stand_in or command.redirections) and len(prefix) == len(self.prefix)
@@ -70,6 +71,10 @@ class Call:
             "\nwait" * (command.closer == "&"),
         ]
         return [], ["bash", "-c", "".join(lines) + "\n", "entry"]
+
+
+def _has_steps(piece: str) -> bool:
+    return bool(re.sub(r"#.*", "", piece).strip("; \\\t\n"))
 
 
 def find_call(script: str, env: Mapping[str, str], engine: str, depth: int = 0) -> Call | None:
@@ -186,7 +191,7 @@ def _lift_environment(call: Call, commands: list[Command], variables: Variables)
         variables.learn(command)
         start = following.start
     call.prelude = call.script[start : call.command.start]
-    if not split_commands(call.prelude) and not call.command.nested:
+    if not _has_steps(call.prelude) and not call.command.nested:
         call.prelude = ""
     words = [word for word in call.prefix if word.raw not in ("exec", "nohup", "time")]
     while words and not call.prelude:

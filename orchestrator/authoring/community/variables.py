@@ -5,7 +5,8 @@ import shlex
 from collections.abc import Mapping
 
 from orchestrator.authoring.community.placeholders import MAX_LENGTH
-from orchestrator.authoring.community.shell import ASSIGNMENT, Command, Expansion, ShellError, Word
+from orchestrator.authoring.community.shell import Command
+from orchestrator.authoring.shell.words import ASSIGNMENT, Expansion, ShellError, Word
 
 _REFERENCE = re.compile(r"\$(\w+)|\$\{(\w+)(?:(:?)[-=]([^$`'\"\\~]*))?\}")
 _WHOLE_ARRAY = re.compile(r'"?\$\{(\w+)\[@\]\}"?')

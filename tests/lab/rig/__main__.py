@@ -13,6 +13,7 @@ DEPENDENCIES = {
     "sglang": engines.sglang,
     "llamacpp": engines.llamacpp,
     "smollm": engines.smollm,
+    "compose": engines.compose,
     "nodes": prepare,
 }
 

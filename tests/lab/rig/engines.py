@@ -221,16 +221,23 @@ def sglang():
 
 def llamacpp():
     """A conda environment with `bin/llama-server`."""
-    package = "llama.cpp=9222=cpu*"
+    return _from_conda_forge("llamacpp", "llama.cpp=9222=cpu*", "llama-server")
 
+
+def compose():
+    """One with `bin/docker-compose`, whose `config` needs no daemon."""
+    return _from_conda_forge("compose", "docker-compose=5.5.1", "docker-compose")
+
+
+def _from_conda_forge(name, package, program):
     def build(folder):
         conda = shutil.which("micromamba") or shutil.which("mamba") or shutil.which("conda")
         if not conda:
-            raise LabError("llama.cpp comes from conda-forge: install micromamba, mamba or conda first")
+            raise LabError(f"{program} comes from conda-forge: install micromamba, mamba or conda first")
         call(conda, "create", "-y", "-p", folder, "--override-channels", "-c", "conda-forge", package)
-        call(folder / "bin/llama-server", "--version")
+        call(folder / "bin" / program, "--version")
 
-    return cached("llamacpp", digest(package), build)
+    return cached(name, digest(package), build)
 
 
 def smollm():

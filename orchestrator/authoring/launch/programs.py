@@ -1,0 +1,141 @@
+"""What a command line starts, behind its wrappers."""
+
+import posixpath
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from orchestrator.authoring.shell.holes import holes_in
+from orchestrator.authoring.shell.words import ASSIGNMENT
+from orchestrator.engines import ENGINES
+
+CUSTOM = "custom"
+SHELLS = {"bash", "sh", "dash", "zsh"}
+_ENGINE_CALLS = {
+    ("vllm", "serve"): "vllm",
+    ("vllm.entrypoints.cli.main", "serve"): "vllm",
+    ("vllm.entrypoints.openai.api_server",): "vllm",
+    ("sglang", "serve"): "sglang",
+    ("sglang.launch_server",): "sglang",
+    ("llama-server",): "llamacpp",
+    ("trtllm-serve", "serve"): CUSTOM,
+    ("trtllm-serve",): CUSTOM,
+    ("llama_cpp.server",): CUSTOM,
+}
+_IMAGE_CALLS = {"vllm": ["vllm", "serve"], "llamacpp": ["llama-server"], "sglang": ["sglang", "serve"]}
+# In an image's name, or among the flags that it is given.
+_HINTS = {
+    "sglang": "sglang|--mem-fraction-static",
+    "llamacpp": r"llama[._-]?(cpp|server)|--n-gpu-layers| -ngl ",
+    "vllm": "vllm|--gpu-memory-utilization|--max-model-len",
+}
+# Programs that run the rest of their line and change nothing about the server, each with its options that take a value.
+_PASSING = {
+    "sudo": "-u -g --user",
+    "env": "-u",
+    "screen": "-S -dmS -Logfile",
+    "systemd-run": "-p --property -u --unit",
+    "stdbuf": "-i -o -e",
+    "timeout": "-k -s",
+    **dict.fromkeys(("nohup", "exec", "time", "setsid", "tini", "dumb-init", "nvidia_entrypoint.sh"), ""),
+}
+_WRAPPERS = {"numactl", "taskset", "nice", "ionice", "chrt", "uv", "uvx", "conda", "mpirun", "trtllm-llmapi-launch"}
+_NO_SERVERS = re.compile(r"bench|client|eval|test|curl|wget|download|router|proxy|litellm|grep|kill|^(git|hf|ray)$")
+MODEL_FLAGS = ("--model", "--model-path", "--model_path", "--model-id", "--model-dir", "--model_dir", "-m")
+
+
+@dataclass
+class Call:
+    engine: str
+    program: list[str]
+    arguments: list[str]
+    wrapper: list[str] = field(default_factory=list)
+
+
+def base(word: str) -> str:
+    return posixpath.basename(word)
+
+
+def is_hole(word: str) -> bool:
+    return bool(re.fullmatch("[\ud800\ud801\udc00-\udc7f]+", word))
+
+
+def unwrapped(words: Sequence[str], env: dict[str, str]) -> tuple[list[str], dict[str, str]]:
+    rest, env = list(words), dict(env)
+    while rest:
+        name = base(rest[0])
+        if is_hole(rest[0]) and rest[1:] and base(rest[1]) == "docker":
+            del rest[0]  # As in `$SUDO docker`.
+        elif name == "command" and rest[1:] and not rest[1].startswith("-"):
+            del rest[0]
+        elif name in _PASSING:
+            options = []
+            del rest[0]
+            while rest and rest[0].startswith("-"):
+                options.append(rest.pop(0))
+                if options[-1] in _PASSING[name].split() and rest:
+                    value = rest.pop(0)
+                    env = {key: text for key, text in env.items() if (name, key) != ("env", value)}
+            keeps = any(option == "-E" or option.startswith("--preserve-env") for option in options)
+            env = {} if (name == "sudo" and not keeps) or (name == "env" and "-i" in options) else env
+            del rest[: name == "timeout"]
+            while rest and ASSIGNMENT.match(rest[0]):
+                env.update([rest.pop(0).partition("=")[::2]])
+        else:
+            break
+    return rest, env
+
+
+def _program_end(words: Sequence[str]) -> int:
+    """Where the program, script or module is, past any interpreter."""
+    if not (re.fullmatch(r"python[\d.]*", base(words[0])) or (is_hole(words[0]) and "-m" in words[1:3])):
+        return 0
+    at = 1
+    while at < len(words) and words[at].startswith("-") and words[at] != "-c":
+        at += 2 if words[at] in ("-X", "-W") else 1
+    return at
+
+
+def engine_call(words: list[str]) -> Call | None:
+    if not words or {"--help", "-h", "--version"} & set(words):
+        return None
+    for start in range(min(len(words), 40) if base(words[0]) in _WRAPPERS else 1):
+        at = start + _program_end(words[start:])
+        named = (*map(base, words[at : at + 1]), *words[at + 1 : at + 2])
+        for call, engine in _ENGINE_CALLS.items():
+            if named[: len(call)] == call:
+                return Call(engine, words[start : at + len(call)], words[at + len(call) :], words[:start])
+    return None
+
+
+def other_server(words: list[str]) -> Call | None:
+    """A program that is given a model and a port."""
+    end = _program_end(words) + 1
+    flags = {word.partition("=")[0] for word in words[end:]}
+    if "--port" in flags and flags & set(MODEL_FLAGS) and not _NO_SERVERS.search(base("".join(words[end - 1 : end]))):
+        return Call(CUSTOM, words[:end], words[end:])
+    return None
+
+
+def hidden_call(words: Sequence[str]) -> bool:
+    """A program that is unknown, with the arguments of a server."""
+    return bool(holes_in(words[0])) and bool({"serve", "--port", *MODEL_FLAGS} & set(words[1:]))
+
+
+def image_call(image: str, command: Sequence[str]) -> tuple[list[str], bool]:
+    """What an image's own entrypoint runs, and whether that is a guess."""
+    if engine_call(list(command)) or (command and base(command[0]) in SHELLS):
+        return list(command), False
+    for name, call in _IMAGE_CALLS.items():
+        if (pattern := ENGINES[name].programs.image) and re.search(pattern, image):
+            return [*call, *command], False
+    if re.search(r"llama\.cpp:full", image) and command[:1] in (["-s"], ["--server"]):
+        return ["llama-server", *command[1:]], False
+    first = "".join(command[:1])
+    is_model = re.fullmatch(r"\w[\w.-]*/[\w.-]+|/.*(model|weights|snapshots).*", first) or is_hole(first)
+    if first.startswith("-") or first == "serve" or (is_model and not first.endswith((".sh", ".py"))):
+        for text in (image.lower(), " ".join(command)):
+            for name, hint in _HINTS.items():
+                if re.search(hint, text):
+                    return [*_IMAGE_CALLS[name], *command[first == "serve" :]], True
+    return list(command), False

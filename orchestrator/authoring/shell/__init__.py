@@ -1,0 +1,1 @@
+"""Reads bash without running it."""
