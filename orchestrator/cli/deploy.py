@@ -116,6 +116,7 @@ def _approved(head: Head, spec: Spec, secrets: dict[str, str], request: Request)
     unlisted = [stop for stop in plan.stops if stop.confirm]
     for stop in unlisted:
         way_back = f"To bring it back: {stop.restart}" if stop.restart else "It CANNOT be brought back once stopped."
+        way_back = f"Later, {stop.instead} again." if stop.instead else way_back
         note(f"{stop.node}: {stop.kind} {stop.name} is {stop.reason}. {way_back}")
     if unlisted:
         refuse_unless_agreed("Stop them?" if len(unlisted) > 1 else "Stop it?")

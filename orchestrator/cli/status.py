@@ -46,6 +46,7 @@ def _status_lines(found: "Status", asked_for: str | None) -> Iterator[str]:
             yield f"  rollout {one.rollout}: {one.verdict or 'no verdict yet'}; last good: {one.last_good or 'none'}"
         if one.detail:
             yield f"  {one.detail}"
+        yield from (f"  warning: {finding.message} {finding.fix}" for finding in one.findings)
         for rank in one.ranks:
             place = "" if rank.name == rank.node else f" on {rank.node}"
             yield f"  {rank.name}{place}: {rank.state}" + ("" if rank.exit_code is None else f" ({rank.exit_code})")

@@ -30,7 +30,7 @@ _TO_FILL_IN = ("RECIPE", "NAME")
 # Without a name these fail or, where a second deployment runs, may act on that one.
 _NEEDS_A_NAME = ("up", "pull", "plan", "down")
 # The fields that hold our own advice. Logs, users' files and a model's words are in none of them.
-_ADVICE = ("fix", "summary", "detail", "restart", "next_step")
+_ADVICE = ("fix", "summary", "detail", "restart", "first", "next_step")
 
 
 class Source(Value):

@@ -32,7 +32,7 @@ class Keep(Section):
     units: tuple[str, ...] = ()
     """systemd units; `*` and `?` match."""
     processes: tuple[str, ...] = ()
-    """Program or script names, such as `train.py`; `*` and `?` match."""
+    """Program or script names, such as `train.py`, or whole command lines; `*` and `?` match."""
 
 
 class Evict(Keep):

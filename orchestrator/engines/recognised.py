@@ -17,3 +17,5 @@ RAY_HELPER = re.compile(
     r"|^ray::(IDLE|DashboardAgent|RuntimeEnvAgent)"
 )
 RAY_ENGINE_WORKER = re.compile(r"ray::(RayWorker|EngineCore|DPEngineCore|DPMoEEngineCore)")
+SERVER_VARIABLES = r"(VLLM|SGLANG|SGL|LLAMA|GGML|OLLAMA|RAY|HF|CUDA|NCCL|GLOO|TORCH|PYTORCH|TRITON)_\w+"
+"""The variables without which a server that is started again would be another one."""

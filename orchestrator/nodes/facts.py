@@ -63,6 +63,11 @@ class Process:
     stopped: bool = False
     """By a signal, such as SIGSTOP."""
     cpu_seconds: float = field(default=0, compare=False)
+    folder: str = ""
+    variables: tuple[str, ...] = field(default=(), repr=False)
+    """As `NAME=value`: those that shape a server. Like the folder, they are unknown for another user's process."""
+    script: str = field(default="", repr=False)
+    """The text of the file that a shell runs."""
 
 
 @dataclass(frozen=True)
@@ -160,6 +165,8 @@ class Facts:
     """In seconds."""
     memory: dict[str, int] = field(default_factory=dict)
     """`/proc/meminfo`, in bytes."""
+    shared_memory: dict[str, int] = field(default_factory=dict)
+    """The files in `/dev/shm` and their bytes, the largest first."""
     gpus: tuple[Gpu, ...] | None = ()
     holders: tuple[GpuHolder, ...] | None = ()
     interfaces: tuple[Interface, ...] | None = ()

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from orchestrator.config.inventory import Node
+from orchestrator.engines.recognised import SERVER_VARIABLES
 from orchestrator.errors import Refusal
 from orchestrator.nodes import parsers
 from orchestrator.nodes.facts import LABEL, Container, Facts, Instance, Process, Runtime, engine_processes
@@ -24,7 +25,9 @@ _LONGEST_TRANSIT_SECONDS = 2
 
 def gather(shell: Shell, *, brief: bool = False) -> Facts:
     """`brief` leaves interfaces, units and sudo rules unknown."""
-    return read_facts(shell.node, shell.call("facts", deadline=45, brief=brief), time.time())
+    return read_facts(
+        shell.node, shell.call("facts", deadline=45, brief=brief, variables=SERVER_VARIABLES), time.time()
+    )
 
 
 def with_its_cache(facts: Facts, node: Node) -> Facts:
@@ -64,6 +67,7 @@ def read_facts(node: str, raw: Mapping[str, Any], now: float = 0) -> Facts:
         booting=starting and uptime < _LONGEST_BOOT_SECONDS,
         uptime=uptime,
         memory=parsers.parse_meminfo(raw["meminfo"] or ""),
+        shared_memory=raw.get("shared_memory", {}),
         gpus=parsed("gpus", parsers.parse_gpus),
         holders=parsed("holders", parsers.parse_holders),
         interfaces=parsed("addresses", parsers.parse_interfaces),

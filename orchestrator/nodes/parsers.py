@@ -100,6 +100,9 @@ def parse_process(raw: Mapping[str, Any]) -> Process | None:
         visible_gpus=raw["devices"][0].partition("=")[2] if raw["devices"] else None,
         stopped=after_name[0] == "T",
         cpu_seconds=sum(number(ticks) or 0 for ticks in after_name[11:13]) / TICKS_A_SECOND,
+        folder=raw.get("folder", ""),
+        variables=tuple(raw.get("variables", ())),
+        script=raw.get("script", ""),
     )
 
 

@@ -20,6 +20,7 @@ from orchestrator.planning.ranks import offline_facts
 from orchestrator.records.events import Emit
 from orchestrator.records.state import load_state
 from orchestrator.records.store import Record, Request, newest_first
+from orchestrator.rollout.evict import listed_stops
 from orchestrator.rollout.loader import with_best_loader, with_running_loader
 from orchestrator.rollout.ownership import with_nodes_in_use
 from orchestrator.rollout.prepare import (
@@ -63,9 +64,11 @@ def online_plan(spec: Spec, secrets: dict[str, str], request: Request, emit: Emi
         elif spec.recipe.load == "fast" and not request.replays:
             assessment = assess_request(context, request, load_state(), _next_number())
             context = with_best_loader(context, assessment, staged, tried=False)
-        plan = assess_request(context, request, load_state(), _next_number()).plan
+        assessment = assess_request(context, request, load_state(), _next_number())
+        plan = assessment.plan
         if unchanged:
-            return plan.model_copy(update={"unchanged": True, "stops": (), "findings": request.notes})
+            stops = () if request.replays else tuple(listed_stops(context, assessment))
+            return plan.model_copy(update={"unchanged": True, "stops": stops, "findings": request.notes})
         findings = [*request.notes, *changed, *missing_secrets(context), *waived(spec, plan.findings)]
         findings += (
             preflight.unchecked_flags(context, plan, staged.holdings) if staged.holdings and not request.replays else ()

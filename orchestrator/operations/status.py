@@ -6,6 +6,7 @@ from typing import Literal
 from orchestrator.config.inventory import Inventory
 from orchestrator.disk import state_dir
 from orchestrator.errors import OrchestrateError, Refusal
+from orchestrator.findings import Finding
 from orchestrator.model import Value
 from orchestrator.nodes.cluster import Cluster, each
 from orchestrator.nodes.facts import Facts
@@ -15,7 +16,7 @@ from orchestrator.records.state import Deployment, load_state
 from orchestrator.records.store import readable
 from orchestrator.records.team import load_team
 from orchestrator.recovery.observe import RankStatus, always_answers, rank_statuses
-from orchestrator.rollout import access
+from orchestrator.rollout import access, intruders
 from orchestrator.rollout.ownership import Seen, instances_in, look_at, with_nodes_in_use
 from orchestrator.rollout.vitals import take_vitals
 
@@ -32,6 +33,8 @@ class DeploymentStatus(Value):
     endpoint: str = ""
     detail: str = ""
     ranks: tuple[RankStatus, ...]
+    findings: tuple[Finding, ...] = ()
+    """Warnings of other model servers on its GPUs or ports."""
 
 
 class NodeStatus(Value):
@@ -57,7 +60,7 @@ def status(inventory: Inventory) -> Status:
     with Cluster(inventory, state_dir()) as cluster:
         seen = look_at(cluster, (node.name for node in inventory.nodes))
         names = dict.fromkeys([*state.wanted, *(instance.deployment for instance in instances_in(seen))])
-        found = each(names, lambda name: _deployment_status(name, state.of(name), cluster, seen, holder))
+        found = each(names, lambda name: _deployment_status(name, state.of(name), inventory, cluster, seen, holder))
     return Status(
         deployments=tuple(found.values()),
         nodes=tuple(
@@ -77,7 +80,7 @@ def status(inventory: Inventory) -> Status:
 
 
 def _deployment_status(
-    name: str, deployment: Deployment, cluster: Cluster, seen: Seen, holder: Holder | None
+    name: str, deployment: Deployment, inventory: Inventory, cluster: Cluster, seen: Seen, holder: Holder | None
 ) -> DeploymentStatus:
     ranks = rank_statuses(name, deployment, seen)
     states = {rank.state for rank in ranks}
@@ -118,6 +121,7 @@ def _deployment_status(
         f"it {outdated} until it is restarted": outdated,
         "the server is too busy to answer": vitals == "busy",
     }
+    nodes = [facts for facts in seen.values() if isinstance(facts, Facts) and deployment.wanted]
     return DeploymentStatus.model_validate(
         {
             "name": name,
@@ -128,5 +132,6 @@ def _deployment_status(
             "endpoint": endpoint,
             "detail": next((detail for detail, holds in details.items() if holds), ""),
             "ranks": ranks,
+            "findings": intruders.beside(name, deployment.alongside, inventory, cluster, nodes),
         }
     )

@@ -52,7 +52,13 @@ class Stopped(Value):
     name: str
     reason: str
     restart: str = ""
-    """The command that brings it back; empty if none can."""
+    """The command that brings it back, on its node unless it is one of ours; empty if none can."""
+    restart_over_ssh: str = ""
+    """The same, from where the inventory is."""
+    first: str = ""
+    """The command to run before that, which stops our model."""
+    instead: str = ""
+    """Why there is no command, where that is not simply a loss."""
     system_unit: str = ""
     """Set where stopping it takes root."""
 

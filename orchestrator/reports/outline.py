@@ -127,10 +127,17 @@ def _stopped(report: Report) -> list[Block]:
         Item(
             None,
             _stopped_title(one),
-            [Fields([("Why", one.reason), ("Restart", Command(one.restart) if one.restart else "not possible")])],
+            [_way_back(one)],
         )
         for one in report.stopped
     ]
+
+
+def _way_back(stopped: Stopped) -> Fields:
+    if not stopped.restart:
+        return Fields([("Why", stopped.reason), ("Restart", stopped.instead or "not possible")])
+    first = [("Stop ours first", Command(stopped.first))] if stopped.first else []
+    return Fields([("Why", stopped.reason), *first, ("Restart", Command(stopped.restart_over_ssh or stopped.restart))])
 
 
 def _stopped_title(stopped: Stopped) -> str:

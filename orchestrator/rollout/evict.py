@@ -1,5 +1,6 @@
 """Stops what is stale, then waits until its GPUs, ports and memory are really back."""
 
+import shlex
 import threading
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -16,6 +17,7 @@ from orchestrator.planning.context import Context
 from orchestrator.records.events import Event
 from orchestrator.records.state import load_state
 from orchestrator.records.store import Record
+from orchestrator.rollout.intruders import fail_if_one_is_back
 from orchestrator.stale import stops
 from orchestrator.stale.programs import program
 from orchestrator.text import Redactor, gib
@@ -24,6 +26,7 @@ from orchestrator.waiting import poll
 _SAVED_LINES = 20_000
 # The driver's own bookkeeping never quite returns to where it was.
 _SHARE_THAT_MUST_RETURN = 0.8
+_SHARE_WORTH_NAMING = 0.1
 
 
 def redactor_for(instance: Instance, known: Iterable[str]) -> Redactor:
@@ -66,7 +69,26 @@ def evict(context: Context, assessment: Assessment, record: Record, abandon: thr
         run_stops(context.cluster, node, jobs)
         return _await_release(context, assessment, node, abandon, stopped_any=bool(jobs)) if found else facts
 
-    return each(dict.fromkeys([*assessment.clearances, *(old.node for old in assessment.superseded)]), clear)
+    def look_again(node: str) -> None:
+        found = assessment.clearances[node]
+        now = gather(context.cluster[node], brief=True) if found.stale else after[node]
+        fail_if_one_is_back(context, found.needs, now)
+
+    after = each(dict.fromkeys([*assessment.clearances, *(old.node for old in assessment.superseded)]), clear)
+    each(assessment.clearances, look_again)
+    return after
+
+
+def listed_stops(context: Context, assessment: Assessment) -> list[stops.Stop]:
+    """What `up` stops even though the running ranks match."""
+    stale = [(node, one) for node, found in assessment.clearances.items() for one in found.stale]
+    return [stops.describe(context.facts[node], one) for node, one in stale if one.listed]
+
+
+def stop_listed(context: Context, assessment: Assessment) -> None:
+    for node, found in assessment.clearances.items():
+        jobs = [stops.steps_for(context.facts[node], stale.workload) for stale in found.stale if stale.listed]
+        run_stops(context.cluster, node, jobs)
 
 
 def _await_release(
@@ -83,6 +105,8 @@ def _await_release(
     def look() -> tuple[Facts, OrchestrateError | None]:
         facts = gather(shell, brief=True)
         held = _still_held(context, assessment, facts)
+        if held:
+            fail_if_one_is_back(context, assessment.clearances[node].needs, facts)
         if held and held.code not in shown:
             shown.add(held.code)
             context.emit(Event(kind="note", subject=node, text=f"waiting: {held.message}"))
@@ -137,7 +161,21 @@ def _what_holds(facts: Facts, missing: float) -> str:
         **{f"{holder.name} (pid {holder.pid}, GPU)": holder.memory or 0 for holder in facts.holders or ()},
     }
     largest = sorted(users.items(), key=lambda user: -user[1])[:3]
-    if sum(size for _, size in largest) < missing:
-        return f"No process accounts for it, so the driver has not given it back: {facts.node} needs a reboot."
-    listed = ", ".join(f"{name} {gib(size)}" for name, size in largest)
-    return f"The most is held by {listed}. Stop one, or lower the recipe's memory fraction."
+    in_files = sum(facts.shared_memory.values()) if facts.unified_memory else 0
+    advice = [_shared_memory_advice(facts, in_files)] if in_files >= missing * _SHARE_WORTH_NAMING else []
+    if sum(size for _, size in largest) + in_files < missing:
+        rest = "the rest" if advice else "it"
+        advice += [f"No process accounts for {rest}, so the driver has not given it back: {facts.node} needs a reboot."]
+    elif in_files < missing:
+        listed = ", ".join(f"{name} {gib(size)}" for name, size in largest)
+        advice += [f"The most is held by {listed}. Stop one, or lower the recipe's memory fraction."]
+    return " ".join(advice)
+
+
+def _shared_memory_advice(facts: Facts, total: int) -> str:
+    largest = [path for path, size in facts.shared_memory.items() if size >= total * _SHARE_WORTH_NAMING]
+    files = shlex.join(largest or list(facts.shared_memory)[:3])
+    return (
+        f"Files in /dev/shm hold {gib(total)}; engines that are killed leave such files. On {facts.node},"
+        f" `sudo fuser {files}` shows whether the largest are in use, and if not, `sudo rm {files}` frees them."
+    )

@@ -17,12 +17,12 @@ from orchestrator.records.report import Report, Verdict
 from orchestrator.records.state import Deployment, load_state, update_state
 from orchestrator.records.store import Record
 from orchestrator.records.team import load_team, save_team
-from orchestrator.rollout import access, aftercare, fast_load, intent
+from orchestrator.rollout import access, aftercare, fast_load, intent, intruders
 from orchestrator.rollout.control import Control, Interrupted
-from orchestrator.rollout.evict import evict
+from orchestrator.rollout.evict import evict, listed_stops, stop_listed
 from orchestrator.rollout.first_cause import before_a_repair, first_to_end
 from orchestrator.rollout.launch import launch
-from orchestrator.rollout.ownership import name_this_head
+from orchestrator.rollout.ownership import look_at, name_this_head
 from orchestrator.rollout.prepare import Prepared, look_around, prepare
 from orchestrator.rollout.reporting import build_report
 from orchestrator.rollout.teardown import tear_down
@@ -30,6 +30,7 @@ from orchestrator.rollout.timing import timed
 from orchestrator.rollout.verify import Outcome, await_server, probe_server
 from orchestrator.rollout.vitals import ranks_of
 from orchestrator.rollout.watch import Watch
+from orchestrator.stale.stops import Stop
 from orchestrator.text import Redactor
 
 _LINES_OF_AN_OLD_LOG = 2000
@@ -49,6 +50,7 @@ class Rollout:
         self._prepared: Prepared | None = None
         self._after: dict[str, Facts] = {}
         self._noticed: list[Finding] = []
+        self._stopped_beside: Sequence[Stop] = ()
         self._evicting = self._launched = False
         self.owns_ranks = False
         """The ranks are this rollout's to keep or stop: it launched them, or took them over from a killed runner."""
@@ -57,11 +59,12 @@ class Rollout:
         try:
             prepared = self._prepare()
             if prepared.unchanged:
-                self._adopt()
+                self._adopt(prepared)
             else:
                 self._evict(prepared)
                 self._launch(prepared)
             outcome = self._verify(prepared)
+            self._noticed += [] if self._control.requested else self._intruders()
         except _Refused:
             outcome = Outcome("refused")
         except Interrupted:
@@ -95,11 +98,19 @@ class Rollout:
             save_team(self._lock, load_team().after(self.record))
         return prepared
 
-    def _adopt(self) -> None:
+    def _adopt(self, prepared: Prepared) -> None:
         self.owns_ranks = self._before.verdict is None
         if self.request.trigger != "check":
             update_state(self._lock, intent.adopted, self.spec.name)
         self.journal.note("the running ranks match; restarting nothing")
+        if self.request.trigger == "up" and (listed := listed_stops(prepared.context, prepared.assessment)):
+            for stop in listed:
+                self.journal.note(f"stopping {stop.name}: {stop.reason}", stop.node)
+            try:
+                stop_listed(prepared.context, prepared.assessment)
+                self._stopped_beside = listed
+            except OrchestrateError as error:
+                self._noticed.append(Finding.from_error(error).model_copy(update={"severity": "warning"}))
 
     def _evict(self, prepared: Prepared) -> None:
         context, assessment = prepared.context, prepared.assessment
@@ -135,6 +146,11 @@ class Rollout:
         self._launch(self._prepared)
         return self._verify(self._prepared)
 
+    def _intruders(self) -> list[Finding]:
+        seen = look_at(self._cluster, (node.name for node in self.spec.nodes)).values()
+        nodes, name = [facts for facts in seen if isinstance(facts, Facts)], self.spec.name
+        return intruders.beside(name, load_state().of(name).alongside, self.spec.inventory, self._cluster, nodes)
+
     def _watch(self, prepared: Prepared) -> Watch:
         self._control.stop_if_requested()
         self.journal.phase("watch", self._before.load_seconds if self._launched else None)
@@ -156,7 +172,9 @@ class Rollout:
         if self._prepared and outcome.verdict not in ("refused", "interrupted"):
             findings += self._keep_or_stop(self._prepared, outcome.verdict)
         findings = [finding.redacted(self._redact) for finding in findings]
-        report = build_report(self.record, outcome, findings, self._prepared, self._after, self._evicting)
+        report = build_report(
+            self.record, outcome, findings, self._prepared, self._after, self._evicting, self._stopped_beside
+        )
         return timed(report, self.journal, self._prepared, launched=self._launched)
 
     def _keep_or_stop(self, prepared: Prepared, verdict: Verdict) -> Sequence[Finding]:

@@ -6,14 +6,16 @@ from collections.abc import Mapping, Sequence
 from orchestrator.findings import SEVERITIES, Finding, errors_in
 from orchestrator.nodes.facts import Facts
 from orchestrator.records.files import save_text
-from orchestrator.records.report import NodeReport, RankReport, Report, Stopped, Verdict
+from orchestrator.records.report import NodeReport, RankReport, Report, Verdict
 from orchestrator.records.store import Record
 from orchestrator.reports.markdown import render_markdown
 from orchestrator.rollout.prepare import Prepared
 from orchestrator.rollout.verify import Outcome
+from orchestrator.rollout.way_back import with_ways_back
+from orchestrator.stale.stops import Stop
 
 # Warnings without which a summary would mislead.
-_NOTABLE = ("weights_changed",)
+_NOTABLE = ("weights_changed", "server_returned")
 
 
 def build_report(
@@ -23,6 +25,7 @@ def build_report(
     prepared: Prepared | None,
     after: Mapping[str, Facts],
     evicted: bool,
+    stopped_beside: Sequence[Stop] = (),
 ) -> Report:
     ordered = sorted(dict.fromkeys(findings), key=lambda finding: SEVERITIES.index(finding.severity))
     report = record.bare_report(outcome.verdict, "")
@@ -37,7 +40,8 @@ def build_report(
     if prepared:
         context, plan = prepared.context, prepared.assessment.plan
         details["endpoint"] = plan.endpoint if outcome.verdict in ("ready", "not_ready", "inconclusive") else ""
-        details["stopped"] = tuple(Stopped(**stop.model_dump(exclude={"confirm"})) for stop in plan.stops if evicted)
+        stops, ranks = (plan.stops, prepared.assessment.superseded) if evicted else (stopped_beside, ())
+        details["stopped"] = tuple(with_ways_back(context, stops, ranks))
         details["ranks"] = tuple(
             RankReport(name=rank.name, node=rank.node, role=rank.role, command=shlex.join(rank.command))
             for rank in plan.ranks

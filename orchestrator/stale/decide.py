@@ -3,16 +3,17 @@
 import posixpath
 import re
 from collections.abc import Iterator, Sequence, Set
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 
 from orchestrator.config.inventory import Inventory, Keep
 from orchestrator.engines.recognised import RAY
 from orchestrator.findings import Finding
 from orchestrator.nodes.facts import TICKS_A_SECOND, Facts, Instance, Listener, Process
-from orchestrator.stale.obstacles import gpu_in_use, port_in_use
+from orchestrator.stale.obstacles import gpu_in_use, port_in_use, respawns
 from orchestrator.stale.owners import ProcessTable
-from orchestrator.stale.programs import SERVERS, is_incidental, program
+from orchestrator.stale.programs import SERVERS, is_incidental, known_as, one_line, program
+from orchestrator.stale.respawn import respawner, sleeping_loops
 from orchestrator.stale.workloads import Workload, model_servers
 from orchestrator.text import GIB
 
@@ -36,12 +37,17 @@ class Stale:
     workload: Workload
     reason: str
     listed: bool
-    """It is under `evict`, so nobody need be asked."""
+    """It or its parent is under `evict`, so nobody need be asked."""
+    parent: Process | None = None
+    """The loop or supervisor that starts it again."""
 
 
 @dataclass
 class Clearance:
+    needs: Needs
     stale: list[Stale] = field(default_factory=list)
+    expected: list[Stale] = field(default_factory=list)
+    """Servers that a sleeping loop is about to start."""
     findings: list[Finding] = field(default_factory=list)
     staying_memory: dict[int, int] = field(default_factory=dict)
     """By GPU."""
@@ -50,7 +56,7 @@ class Clearance:
 
 
 def decide(facts: Facts, needs: Needs, inventory: Inventory, superseded: Sequence[Instance]) -> Clearance:
-    table, result = ProcessTable(facts), Clearance()
+    table, result = ProcessTable(facts), Clearance(needs)
     ours = {instance: _pids_of(table, instance) for instance in (*facts.instances, *facts.foreign)}
     our_pids, our_containers = set().union(*ours.values()), {instance.handle for instance in ours}
     kept = list(_listed(table, inventory.keep))
@@ -73,6 +79,14 @@ def decide(facts: Facts, needs: Needs, inventory: Inventory, superseded: Sequenc
             result.stale.append(candidate)
             result.leaving_pids |= workload.pids
             taken |= names
+    result.stale = [_with_parent(table, stale, result.leaving_pids) for stale in result.stale]
+    for loop, server in sleeping_loops(table) if inventory.evict.model_servers and not needs.alongside else ():
+        if loop.pid not in our_pids | kept_pids | result.leaving_pids and (reason := _in_the_way(table, server, needs)):
+            result.expected.append(Stale(server, f"{server.kind} {reason}", listed=False, parent=loop))
+    for stale in (*result.stale, *result.expected):
+        if stale.parent and stale.parent.pid not in result.leaving_pids:
+            name = stale.workload.name if stale in result.stale else f"a {stale.workload.kind} server"
+            result.findings.append(respawns(table, name, stale.parent))
 
     uuids = {gpu.uuid: gpu.index for gpu in facts.gpus or ()}
     for holder in facts.holders or ():
@@ -101,6 +115,13 @@ def decide(facts: Facts, needs: Needs, inventory: Inventory, superseded: Sequenc
     if result.stale and facts.units is None:
         result.findings.append(_unknown(facts, "units", f"Whether a unit restarts what is stale on {facts.node}"))
     return result
+
+
+def _with_parent(table: ProcessTable, stale: Stale, leaving: Set[int]) -> Stale:
+    parent = respawner(table, stale.workload)
+    if not parent or parent.pid in stale.workload.pids:
+        return stale
+    return replace(stale, parent=parent, listed=stale.listed or parent.pid in leaving)
 
 
 def _unknown(facts: Facts, fact: str, question: str) -> Finding:
@@ -135,7 +156,8 @@ def _listed(table: ProcessTable, names: Keep) -> Iterator[Workload]:
             for container in containers if not only else ():
                 yield Workload("service", tuple(table.in_container(container)), container)
     for process in table.facts.processes:
-        if _matches(program(process.argv), names.processes):
+        by_name = any(_matches(name, names.processes) for name in (program(process.argv), known_as(process.argv)))
+        if by_name or _matches(one_line(process.argv), [pattern for pattern in names.processes if " " in pattern]):
             yield Workload("process", tuple(table.tree(process.pid)))
 
 

@@ -77,6 +77,16 @@ class ProcessTable:
         return found
 
 
+def starts(argv: Sequence[str], container: Container, folder: str) -> bool:
+    """Whether a command that runs in this folder would start the container, and not only watch it."""
+    caller = Unit("", "", (), folder=folder)
+    for words in simple_commands(argv):
+        verb, rest = _docker_call(words)
+        if (verb in ("run", "start") or (verb == "compose" and "up" in rest)) and _addresses(words, caller, container):
+            return True
+    return False
+
+
 def _addresses(argv: Sequence[str], unit: Unit, container: Container) -> bool:
     """Whether a command of this unit starts or holds the container. A mere mention of its name is not that."""
     names = {container.name, container.id, container.id[:12]}

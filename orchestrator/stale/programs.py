@@ -14,6 +14,7 @@ from orchestrator.engines.recognised import (
     SERVER_HOLDERS,
     SERVER_LAUNCHERS,
 )
+from orchestrator.text import REDACTED
 
 SERVERS = {str(engine): engine.programs for engine in ENGINES.values()} | OTHER_SERVERS
 _COMMANDS = {tuple(command.split()): kind for kind, known in SERVERS.items() for command in known.commands}
@@ -36,6 +37,7 @@ _ONLOOKERS = frozenset({"curl", "nc", "grep", "less", "watch", "ps", "top", "hto
 _PYTHON_ONLOOKER = re.compile(r"multiprocessing\.resource_tracker|/health\b")
 _SET_UP = frozenset({"pip", "pip3", "apt", "apt-get", "dpkg", "git", "patch", "wget", "hf", "huggingface-cli"})
 _LAUNCH_SCRIPT = re.compile(r"(launch|start|serve|entrypoint|run.recipe)[\w-]*\.py|sparkrun")
+_SECRET_FLAG = re.compile(r"-hft|(--|\w+_)[\w-]*(keys?|token|password|secret)", re.IGNORECASE)
 _PYTHON = re.compile(r"python[\d.]*")
 
 
@@ -51,6 +53,36 @@ def _invocation(argv: Sequence[str]) -> Sequence[str]:
 
 def program(argv: Sequence[str]) -> str:
     return posixpath.basename(_invocation(argv)[0]).lstrip("-") if argv else ""
+
+
+def is_shell(argv: Sequence[str]) -> bool:
+    return program(argv) in _SHELLS
+
+
+def inline_script(argv: Sequence[str]) -> str:
+    """What a shell was given with `-c`."""
+    texts = (text for flag, text in itertools.pairwise(argv) if re.fullmatch(r"-[a-z]*c[a-z]*", flag))
+    return next(texts, "") if is_shell(argv) else ""
+
+
+def known_as(argv: Sequence[str]) -> str:
+    """The program, or the script that a shell runs."""
+    operands = [word for word in argv[1:] if not word.startswith("-")]
+    return posixpath.basename(operands[0]) if is_shell(argv) and operands and not inline_script(argv) else program(argv)
+
+
+def one_line(argv: Sequence[str]) -> str:
+    return " ".join(" ".join(argv).split())
+
+
+def without_secrets(argv: Sequence[str]) -> Iterator[str]:
+    hiding = False
+    for word in argv:
+        flag, equals, _ = word.partition("=")
+        secret = bool(_SECRET_FLAG.fullmatch(flag))
+        # A flag may take several keys.
+        hiding = (secret and not equals) or (hiding and not word.startswith("-"))
+        yield f"{flag}={REDACTED}" if secret and equals else REDACTED if hiding and not secret else word
 
 
 def server_kind(argv: Sequence[str]) -> str | None:

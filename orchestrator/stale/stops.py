@@ -1,21 +1,18 @@
 """How each stale thing is stopped, and how its owner gets it back. No I/O."""
 
-import re
 import shlex
-from collections.abc import Iterator, Sequence
 
 from orchestrator.nodes import runtimes, sudo
-from orchestrator.nodes.facts import Facts, Instance, Process
+from orchestrator.nodes.facts import Facts, Instance
 from orchestrator.records.report import Stopped
+from orchestrator.stale import restarts
 from orchestrator.stale.decide import Stale
 from orchestrator.stale.owners import ProcessTable
-from orchestrator.stale.programs import program, server_kind
+from orchestrator.stale.programs import known_as
 from orchestrator.stale.workloads import Workload
-from orchestrator.text import REDACTED
 
 Steps = list[list[object]]
 _GRACE_SECONDS = 10
-_SECRET_FLAG = re.compile(r"-hft|(--|\w+_)[\w-]*(keys?|token|password|secret)", re.IGNORECASE)
 
 
 class Stop(Stopped):
@@ -42,37 +39,11 @@ def describe(facts: Facts, stale: Stale) -> Stop:
         name = f"{unit.name} (container {container.name})" if container else unit.name
         restart, system_unit = "" if unit.transient else shlex.join(start), "" if unit.of_user else unit.name
         return Stop(kind="unit", name=name, restart=restart, system_unit=system_unit, **common)
-    table = ProcessTable(facts)
-    if container:
-        # What was put into it with `docker exec` does not start with it.
-        own = {process.pid for process in table.tree(container.pid)}
-        servers = [p for p in workload.processes if p.pid not in own and server_kind(p.argv)]
-        again = " && ".join([shlex.join(["docker", "start", container.name]), *_start_commands(table, servers)])
-        return Stop(kind="container", name=container.name, restart="" if container.removed_on_stop else again, **common)
-    restart = " && ".join(_start_commands(table, workload.processes))
-    return Stop(kind="process", name=workload.name, restart=restart, **common)
-
-
-def _start_commands(table: ProcessTable, processes: Sequence[Process]) -> Iterator[str]:
-    pids = {process.pid for process in processes}
-    for process in processes:
-        # A retitled worker's words are no command, and nobody starts one of Ray's daemons by hand.
-        daemon = server_kind(process.argv) == "Ray" and program(process.argv) != "ray"
-        worker = "::" in "".join(process.argv[:1])
-        if not (daemon or worker or any(ancestor.pid in pids for ancestor in table.ancestors(process))):
-            container = table.container_of(process)
-            inside = ["docker", "exec", "-d", container.name] if container else []
-            yield shlex.join([*inside, *_without_secrets(process.argv)])
-
-
-def _without_secrets(argv: Sequence[str]) -> Iterator[str]:
-    hiding = False
-    for word in argv:
-        flag, equals, _ = word.partition("=")
-        secret = bool(_SECRET_FLAG.fullmatch(flag))
-        # A flag may take several keys.
-        hiding = secret or (hiding and not word.startswith("-"))
-        yield f"{flag}={REDACTED}" if secret and equals else REDACTED if hiding and not secret else word
+    table, kind = ProcessTable(facts), "container" if container else "process"
+    if parent := stale.parent or restarts.manager(table, workload):
+        instead = f"{known_as(parent.argv)} (pid {parent.pid}) starts it"
+        return Stop(kind=kind, name=workload.name, instead=instead, **common)
+    return Stop(kind=kind, name=workload.name, restart=restarts.command(table, workload), **common)
 
 
 def _in_container(facts: Facts, workload: Workload) -> str | None:

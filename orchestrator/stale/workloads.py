@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass
 
+from orchestrator.engines.recognised import RAY
 from orchestrator.nodes.facts import Container, Facts, Process, Unit
 from orchestrator.stale import programs
 from orchestrator.stale.owners import ProcessTable
@@ -22,7 +23,7 @@ class Workload:
     def name(self) -> str:
         if owner := self.container or self.unit:
             return owner.name
-        return f"{program(self.processes[0].argv)} (pid {self.processes[0].pid})"
+        return f"{programs.known_as(self.processes[0].argv)} (pid {self.processes[0].pid})"
 
     @property
     def pids(self) -> set[int]:
@@ -38,11 +39,11 @@ def model_servers(facts: Facts) -> list[Workload]:
     for root in roots:
         container = table.container_of(root)
         # Ray's daemons have no common parent, but make no sense apart.
-        key = container.id if container else (root.uid, root.cgroup) if kinds[root.pid] == "Ray" else root.pid
+        key = container.id if container else (root.uid, root.cgroup) if kinds[root.pid] == RAY else root.pid
         groups.setdefault(key, []).extend(table.tree(root.pid))
     seen = {member.pid for members in groups.values() for member in members}
     named = [
-        (next((kinds[p.pid] for p in members if kinds.get(p.pid, "Ray") != "Ray"), "Ray"), members)
+        (next((kinds[p.pid] for p in members if kinds.get(p.pid, RAY) != RAY), RAY), members)
         for members in groups.values()
     ]
     named = [(kind, members) for kind, members in named if not _works_for_a_job(table, kind, members, seen)]
@@ -53,7 +54,7 @@ def model_servers(facts: Facts) -> list[Workload]:
 
 def _kind(table: ProcessTable, process: Process) -> str | None:
     kind = programs.server_kind(process.argv)
-    if kind and (kind != "Ray" or program(process.argv) == "ray"):
+    if kind and (kind != RAY or program(process.argv) == "ray"):
         return kind
     # Under a living program, Ray's daemons and an engine's workers are a library in somebody's job.
     parent = table.by_pid.get(process.parent)
@@ -66,7 +67,7 @@ def _works_for_a_job(table: ProcessTable, kind: str, members: Sequence[Process],
     if any(programs.is_job_on_ray(member.argv) for member in members):
         return True
     drivers = (p for p in table.facts.processes if programs.worker_kind(p.argv) and p.pid not in servers)
-    return kind == "Ray" and any(programs.is_engine_on_ray(member.argv) for member in members) and any(drivers)
+    return kind == RAY and any(programs.is_engine_on_ray(member.argv) for member in members) and any(drivers)
 
 
 def _with_owner(table: ProcessTable, kind: str, members: list[Process], servers: Set[int]) -> Workload | None:

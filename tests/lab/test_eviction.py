@@ -52,9 +52,12 @@ def test_self_starting_servers_are_stopped_through_their_owners_and_can_be_broug
         ["orchestrate-chat-spark-b"],
     ]
     assert [node.cache_drops() for node in lab.nodes] == [1, 1]
-    run_json(lab, "down")
-    for node, stop in zip(lab.nodes, report["stopped"], strict=True):
-        node.run(stop["restart"])
+    printed = lab.orchestrate("report", check=True).stdout
+    run_json(lab, *report["stopped"][0]["first"].split()[1:])
+    for stop in report["stopped"]:
+        assert stop["first"] in printed and stop["restart_over_ssh"] in printed
+        lab.controller.run(stop["restart_over_ssh"])
+    assert list(containers(lab.worker)) == ["glm-worker"]
     wait_for(lambda: answers(lab, model="glm"), "the old model")
 
 

@@ -3,8 +3,20 @@
 import re
 
 import pytest
+import yaml
 
-from tests.lab.driving import answers, codes, fresh, next_report, run_json, up
+from tests.lab.driving import (
+    alive,
+    answers,
+    background,
+    codes,
+    containers,
+    fresh,
+    llama_server,
+    next_report,
+    run_json,
+    up,
+)
 from tests.lab.rig import recipes, wait_for
 
 
@@ -58,3 +70,24 @@ def test_weights_replaced(lab):
     report = up(lab)
     assert report["restarted"] and "the weights" in report["stopped"][0]["reason"]
     assert codes(run_json(lab, "rollback", "1", expect=2)) == ["weights_changed"]
+
+
+def test_a_loop_brings_a_server_back(lab):
+    """A shell loop brings a stale server back, before the launch and after it"""
+    run = f"docker run --rm --name glm --volume {recipes.MODEL}:/m:ro {llama_server(8001)}"
+    lab.worker.write("/srv/glm.sh", f"#!/bin/bash\nwhile true; do\n  {run}\n  sleep 1\ndone\n", mode=0o755)
+    loop = background(lab.worker, "/srv/glm.sh")
+    wait_for(lambda: "glm" in containers(lab.worker), "the old model")
+    refusal = up(lab, expect=2)["findings"][0]
+    assert (refusal["code"], refusal["node"]) == ("server_respawns", "spark-b") and alive(lab.worker, loop)
+    lab.inventory(**yaml.safe_load(quoted(refusal["fix"])[0]))
+    report = up(lab)
+    assert not alive(lab.worker, loop) and "glm" not in containers(lab.worker)
+    (again,) = filter(None, (stop["restart_over_ssh"] for stop in report["stopped"]))
+    lab.controller.run(again)
+    wait_for(lambda: "glm" in containers(lab.worker), "the old model")
+    assert any("the loop in glm.sh" in finding["message"] for finding in status(lab, 0)["findings"])
+    assert "glm runs beside chat" in run_json(lab, "check")["summary"]
+    report = up(lab)
+    assert (report["restarted"], len(report["stopped"]), "beside" in report["summary"]) == (False, 2, False)
+    assert list(containers(lab.worker)) == ["orchestrate-chat-spark-b"]

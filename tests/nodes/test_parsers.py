@@ -167,7 +167,7 @@ def test_interfaces():
 
 
 def test_this_very_process():
-    (own,) = (p for p in map(parsers.parse_process, script.processes()) if p and p.pid == os.getpid())
+    (own,) = (p for p in map(parsers.parse_process, script.processes("HF_HOME")) if p and p.pid == os.getpid())
     assert (own.parent, own.uid, own.inner_pid) == (os.getppid(), os.getuid(), os.getpid()) and own.memory > MIB
 
 

@@ -131,3 +131,9 @@ def test_a_repair_names_the_rank_that_ended_and_the_command_for_its_log(worlds):
     world.settle()
     (cause,) = Record(2).report().findings
     assert (cause.code, cause.node) == ("rank_exited", "a") and "`orchestrate logs --rollout 2`" in cause.fix
+
+
+def test_the_way_back_to_a_stopped_deployment_is_its_own_rollout(worlds):
+    world = worlds()
+    (stopped,) = world.up("other", "/new").stopped
+    assert (stopped.first, stopped.restart) == ("orchestrate down other", "orchestrate rollback 1")

@@ -103,7 +103,7 @@ def test_a_rank_that_lost_its_peer_is_not_first_even_if_it_was_quicker_to_exit(n
 
 def test_a_node_whose_clock_is_wrong_does_not_move_its_ranks_end(node):
     node.start("a", "exit 1")
-    raw = node.shell.call("facts", deadline=60, brief=True)
+    raw = node.shell.call("facts", deadline=60, brief=True, variables="HF_HOME")
     right, corrected = (read_facts("a", raw, raw["clock"] - ahead).instances[0].ended for ahead in (0.5, 3600))
     assert (right, corrected) == (raw["supervised"][0]["ended"], pytest.approx(right - 3600, abs=0.01))
 

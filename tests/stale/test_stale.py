@@ -375,7 +375,7 @@ def test_our_port_in_other_hands_refuses_even_while_our_rank_runs(host):
 def test_what_could_not_be_read_is_not_taken_for_empty(host):
     (unknown,) = assess(spec_for(), {"a": host.facts(holders=None)}, 2).plan.findings
     assert (unknown.code, unknown.severity) == ("check_unknown", "warning")
-    serve(host, host.login, port=8100)
+    serve(host, host.login, f"{VLLM} --port 8100", 8100)
     (unknown,) = assess(spec_for(), {"a": host.facts(units=None)}, 2).plan.findings
     assert "Whether a unit restarts" in unknown.message
     host.listeners.append(Listener(8000, "*"))

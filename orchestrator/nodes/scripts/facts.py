@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import pwd
+import re
 import shutil
 import subprocess
 import threading
@@ -17,6 +18,8 @@ GPU_FIELDS = "index,uuid,name,memory.total,memory.free"
 UNIT_FIELDS = "Id,ActiveState,SubState,ControlGroup,ExecStart,Transient,WorkingDirectory"
 GPU_FILES = ("nvidia[0-9]*", "nvidiactl", "nvidia-uvm*")
 PATIENCE_SECONDS = 35
+SHELLS = ("sh", "bash", "dash", "zsh")
+LONGEST_SCRIPT = 65536
 
 
 def read(path: Path | str) -> str | None:
@@ -54,12 +57,28 @@ def containers() -> dict[str, Any]:
     return {"status": 0, "output": json.dumps(found), "errors": ""}
 
 
-def processes() -> list[dict[str, Any]]:
+def script_of(process: Path, argv: list[str]) -> str:
+    """The text that a shell runs from a file. It keeps that open, wherever it has changed directory to."""
+    path = next((word for word in argv[1:] if not word.startswith("-")), "")
+    if Path(argv[0]).name in SHELLS and path and "-c" not in argv:
+        for file in (process / "fd/255", process / "cwd" / path):
+            with suppress(OSError):
+                if file.is_file() and file.stat().st_size < LONGEST_SCRIPT:
+                    return read(file) or ""
+    return ""
+
+
+def processes(variables: str) -> list[dict[str, Any]]:
+    wanted = re.compile(f"({variables}|PATH|PYTHONPATH|LD_LIBRARY_PATH)=")
+    usual = {f"{name}={value}" for name, value in os.environ.items()}
     found = []
     for folder in Path("/proc").glob("[0-9]*"):
         stat, command = read(folder / "stat"), read(folder / "cmdline")
         if stat and command:
             environment = (read(folder / "environ") or "").split("\0")
+            working_folder = ""
+            with suppress(OSError):
+                working_folder = os.readlink(folder / "cwd")
             found.append(
                 {
                     "stat": stat,
@@ -67,9 +86,22 @@ def processes() -> list[dict[str, Any]]:
                     "status": read(folder / "status") or "",
                     "cgroup": read(folder / "cgroup") or "",
                     "devices": [entry for entry in environment if entry.startswith("CUDA_VISIBLE_DEVICES=")],
+                    "variables": [entry for entry in environment if wanted.match(entry) and entry not in usual],
+                    "folder": working_folder,
+                    "script": script_of(folder, command.split("\0")),
                 }
             )
     return found
+
+
+def shared_memory() -> dict[str, int]:
+    """The bytes that each file in /dev/shm takes."""
+    sizes = {}
+    for parent, _, names in os.walk("/dev/shm"):
+        for name in names:
+            with suppress(OSError):
+                sizes[f"{parent}/{name}"] = Path(parent, name).lstat().st_blocks * 512
+    return dict(sorted(sizes.items(), key=lambda file: -file[1])[:1000])
 
 
 def rdma_devices() -> list[dict[str, Any]]:
@@ -106,7 +138,7 @@ def supervised_ranks(folder: Path) -> list[dict[str, Any]]:
     ]
 
 
-def main(brief: bool) -> dict[str, Any]:
+def main(brief: bool, variables: str) -> dict[str, Any]:
     """`brief` leaves out what only planning needs."""
     home = Path.home()
     state = Path(os.environ.get("ORCHESTRATE_STATE") or home / ".local/state/orchestrate").absolute()
@@ -151,7 +183,8 @@ def main(brief: bool) -> dict[str, Any]:
         "uptime": read("/proc/uptime"),
         "meminfo": read("/proc/meminfo"),
         "tcp": (read("/proc/net/tcp") or "") + (read("/proc/net/tcp6") or "") if facts["listeners"]["status"] else "",
-        "processes": processes(),
+        "processes": processes(variables),
+        "shared_memory": shared_memory(),
         "rdma": rdma_devices(),
         "rdma_files": Path("/dev/infiniband").exists(),
         "supervised": supervised_ranks(state / "ranks"),
