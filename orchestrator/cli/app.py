@@ -21,6 +21,7 @@ TASKS = {
     },
     "Write a recipe": {
         "list": ("files:list_recipes", "List the recipes."),
+        "new": ("new:new", "Write a recipe for a model, sized for your nodes, or copy a shipped one."),
         "import": ("importing:import_recipe", "Make a recipe from a launch file or a running server."),
         "validate": ("files:validate", "Check recipes, and warn of known traps."),
         "schema": ("files:schema", "Print a format's JSON Schema, for an editor or a script."),

@@ -66,7 +66,7 @@ def import_recipe(
         dialect, written = _community(path, text, output)
     if output:
         output = output / f"{written.name}.yaml" if output.is_dir() else output
-        _write(output, written.text, path, force=force)
+        write_recipe(output, written.text, path, force=force)
     if not as_json:
         if not output:
             typer.echo(written.text.encode(), nl=False)
@@ -113,7 +113,7 @@ def _community(path: Path, text: str, output: Path | None) -> tuple[str, Written
     return loaded.conversion.dialect, Written(loaded.name, converted, findings)
 
 
-def _write(output: Path, text: str, source: Path, *, force: bool) -> None:
+def write_recipe(output: Path, text: str, source: Path, *, force: bool) -> None:
     if output.is_file() and output.samefile(source):
         raise Refusal(f"{output} is the original.", "Give -o another path.", code="output_exists")
     if output.is_file() and not force and output.read_bytes() not in (b"", text.encode()):

@@ -27,6 +27,17 @@ def odd_heads(config: Config, ways: int) -> str:
     return f"{kv_heads} key-value heads" if kv_heads % ways and ways % kv_heads else ""
 
 
+def odd_experts(config: Config, ways: int) -> str:
+    """Words for experts that so many ranks cannot share in whole quantised blocks, or nothing."""
+    quantization = config.get("quantization_config")
+    blocks = quantization.get("weight_block_size") if isinstance(quantization, dict) else None
+    block = blocks[0] if isinstance(blocks, list) and blocks and isinstance(blocks[0], int) else 0
+    width = count(config, "moe_intermediate_size")
+    if block and ways > 1 and width % (ways * block):
+        return f"Its experts are {width} wide, which {ways} ranks cannot share in whole blocks of {block}."
+    return ""
+
+
 def context_length(config: Config, written: object = None) -> int:
     """`written` is a flag's value, such as `128K`; without one, the model's own. 0 where it is no number."""
     if written is None:

@@ -39,20 +39,9 @@ def split(spec: Spec, args: Args, config: Config) -> Iterator[Finding]:
         fix += "."
         fix += "" if may_pad else " If the image pads them, add `waive: [model_not_divisible]`."
         yield (warning if may_pad else error)("model_not_divisible", "", message, fix)
-    quantization = config.get("quantization_config")
-    blocks = quantization.get("weight_block_size") if isinstance(quantization, dict) else None
-    block = blocks[0] if isinstance(blocks, list) and blocks and isinstance(blocks[0], int) else 0
     by_expert = flags.value(args, "enable-expert-parallel") or flags.count(args, "ep-size") > 1
-    width = sizing.count(config, "moe_intermediate_size")
-    if (
-        flags.by_expert
-        and block
-        and size > 1
-        and width % (size * block)
-        and not by_expert
-        and not args.get("moe-a2a-backend")
-    ):
-        message = f"Its experts are {width} wide, which {size} ranks cannot share in whole blocks of {block}."
+    message = sizing.odd_experts(config, size)
+    if flags.by_expert and message and not by_expert and not args.get("moe-a2a-backend"):
         flag = flags.by_expert.format(size=size)
         yield warning("model_not_divisible", "", message, f"Unless the image pads them, add `{flag}` to `args`.")
 

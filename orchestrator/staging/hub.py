@@ -53,14 +53,18 @@ def not_writable(facts: Facts, folder: str, wanted: str = "") -> Refusal:
     return Refusal(message, fix, code="cache_not_writable", node=facts.node)
 
 
-def describe(context: Context, want: Want, revision: str | None) -> Listing:
+def _in_time() -> Callable[[int], None]:
     end = time.monotonic() + _DESCRIBE_SECONDS
 
     def in_time(_: int) -> None:
         if time.monotonic() > end:
             raise TaskFailed(f"no answer within {_DESCRIBE_SECONDS} s")
 
-    found = _ask(context, want, in_time, action="describe", revision=revision)
+    return in_time
+
+
+def describe(context: Context, want: Want, revision: str | None) -> Listing:
+    found = _ask(context, want, _in_time(), action="describe", revision=revision)
     chosen = want.choose_files(found["files"])
     if not chosen or not set(chosen) <= set(found["files"]):
         others = sorted(name for name in found["files"] if name.endswith(".gguf"))
@@ -73,6 +77,11 @@ def describe(context: Context, want: Want, revision: str | None) -> Listing:
         raise Refusal(f"{want.repo} has no safetensors or PyTorch weights.", fix, code="model_not_found")
     sizes, blobs = ({name: found["files"][name][key] for name in chosen} for key in ("size", "blob"))
     return Listing(found["commit"], sizes, blobs, found["config"] if want.gguf is None else {})
+
+
+def read(context: Context, want: Want, listing: Listing, files: Sequence[str]) -> dict[str, str]:
+    """The text of a few small files. Nothing is left in the cache."""
+    return dict(_ask(context, want, _in_time(), action="read", commit=listing.commit, files=files)["texts"])
 
 
 def download(context: Context, want: Want, listing: Listing, files: Sequence[str]) -> None:

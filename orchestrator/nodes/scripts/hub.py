@@ -54,6 +54,14 @@ def read_config(name: str, commit: str | None) -> Any:
     return {}
 
 
+def read(name: str, commit: str, files: list[str]) -> dict[str, Any]:
+    from huggingface_hub import hf_hub_download
+
+    with tempfile.TemporaryDirectory() as cache:
+        paths = {file: Path(hf_hub_download(name, file, revision=commit, cache_dir=cache)) for file in files}
+        return {"texts": {file: path.read_text("utf-8", "replace") for file, path in paths.items()}}
+
+
 def unfinished() -> list[Path]:
     """The files that this process is downloading into."""
     found = []
@@ -117,7 +125,9 @@ def main(report: dict[str, Any], path: list[str], env: dict[str, str], action: s
     sys.path[:] = path
     os.environ.update(env, HF_HUB_DISABLE_PROGRESS_BARS="1", HF_HUB_DISABLE_TELEMETRY="1")
     try:
-        return describe(**arguments) if action == "describe" else download(report, **arguments)
+        if action == "download":
+            return download(report, **arguments)
+        return describe(**arguments) if action == "describe" else read(**arguments)
     except Exception as error:  # noqa: BLE001 - the library's versions differ in what they raise.
         causes = [error, error.__cause__]
         kinds = [kind.__name__ for cause in causes if cause for kind in type(cause).__mro__]

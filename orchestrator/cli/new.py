@@ -1,0 +1,132 @@
+"""`new`: a first recipe for a model, or a copy of a recipe to edit."""
+
+import os
+import re
+from itertools import takewhile
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from orchestrator.authoring.load import load_recipe
+from orchestrator.authoring.new import Model, checked, engine_for, recipe_for
+from orchestrator.authoring.new_size import Hardware
+from orchestrator.cli.connection import with_workers
+from orchestrator.cli.importing import write_recipe
+from orchestrator.cli.options import InventoryOption, Json
+from orchestrator.cli.output import Result, note, show, warn
+from orchestrator.config.inventory import Inventory
+from orchestrator.config.load import load_inventory
+from orchestrator.config.lookup import SUFFIXES, did_you_mean, home_expanded, named_files, shipped_dir
+from orchestrator.config.recipe import Process, Recipe
+from orchestrator.config.rules import HUB_NAME
+from orchestrator.config.secrets import read_secrets
+from orchestrator.errors import Refusal
+from orchestrator.findings import Finding
+from orchestrator.operations.describe import Described, Machine, look_at_nodes, look_here
+from orchestrator.planning.layout import UNIFIED_MEMORY_FRACTION
+from orchestrator.remote.head import connect
+from orchestrator.text import GIB
+
+_SPARK = Machine(gpus=1, memory=121 * GIB, unified=True)
+_DISCRETE_MEMORY_FRACTION = 0.9
+
+
+class Written(Result):
+    output: str | None
+    recipe: str
+    findings: list[Finding]
+
+
+def new(
+    what: Annotated[
+        str, typer.Argument(metavar="MODEL|RECIPE", help="A Hugging Face name, a model's path, or a recipe's name.")
+    ],
+    output: Annotated[
+        Path | None, typer.Option("-o", "--output", metavar="OUT", help="A file or folder; by default, print it.")
+    ] = None,
+    inventory: InventoryOption = None,
+    engine: Annotated[str | None, typer.Option("--engine", help="By default the usual one for the weights.")] = None,
+    offline: Annotated[bool, typer.Option("--offline", help="Contact no node, and take each for a Spark.")] = False,
+    force: Annotated[bool, typer.Option("--force", help="Replace OUT if it holds something else.")] = False,
+    as_json: Json = False,
+) -> None:
+    """It reads the model's config, template and file sizes, and downloads no weights.
+
+    Example: orchestrate new Qwen/Qwen3-8B -o recipes/chat.yaml
+    """
+    if source := named_files("recipes").get(what):
+        if engine:
+            raise Refusal(f"{what} is a recipe, and is copied as it is.", "Leave out --engine.", code="invalid_setting")
+        findings = load_recipe(what).warnings
+        name, text = source.stem, source.read_text(encoding="utf-8", errors="replace")
+    else:
+        model = _as_a_recipe_names_it(what)
+        name = re.sub(r"[^a-z0-9.]+", "-", Path(model).name.lower().removesuffix(".gguf")).strip("-.") or "model"
+        text = _for_model(model, load_inventory(inventory, allow_example=True), engine, offline=offline)
+        findings = checked(text, f"{name}.yaml").warnings
+    if output:
+        output = output.expanduser()
+        output = output / f"{name}.yaml" if output.is_dir() else output
+        write_recipe(output, text, source, force=force)
+    if not as_json:
+        if not output:
+            typer.echo(text.encode(), nl=False)
+        warn(findings)
+    done = [f"Wrote {output}. Read its comments before you run `orchestrate up` on it."] if output else []
+    show(Written(output=str(output) if output else None, recipe=text, findings=findings), as_json, *done)
+
+
+def _as_a_recipe_names_it(what: str) -> str:
+    name = what.strip().removeprefix("https://huggingface.co/").removesuffix("/tree/main").rstrip("/") or what
+    if name.endswith(SUFFIXES):
+        raise Refusal(
+            f"{what} is a file, not a model.", "Copy it, or give a name from `orchestrate list`.", code="bad_file"
+        )
+    if name.isprintable() and name.startswith(("/", "~")):
+        return name
+    if name.isprintable() and name and (name.startswith(".") or home_expanded(name).exists()):
+        return os.path.abspath(name)  # noqa: PTH100 - a link stays as the user named it.
+    if "/" in name and HUB_NAME.fullmatch(name):
+        return name
+    fix = "Give a Hugging Face name such as Qwen/Qwen3-8B, a path, or a recipe from `orchestrate list`."
+    fix = f"{did_you_mean(name, list(named_files('recipes')))} {fix}".strip()
+    raise Refusal(f"{what!r} names no model and no recipe.", fix, code="unknown_recipe")
+
+
+def _for_model(model: str, inventory: Inventory, asked: str | None, *, offline: bool) -> str:
+    is_path = model.startswith(("/", "~"))
+    is_gguf = model.endswith(".gguf") if is_path else ":" in model or "gguf" in model.lower()
+    # A folder's format is known only once it has been read.
+    first = engine_for("gguf" if is_gguf else "transformers", None if is_path else asked)
+    recipe = Recipe(version=1, engine=first.name, model=model, process=Process())
+    secrets = {} if is_path else read_secrets(["HF_TOKEN", "HF_ENDPOINT"])
+    found: Described | None = None
+    machines: list[Machine] = []
+    if not offline and not inventory.example:
+        with connect(inventory, note) as head:
+            found, machines = with_workers(head, lambda: head.call(look_at_nodes, recipe, head.inventory, secrets))
+            inventory = head.inventory
+        if not found and home_expanded(model).exists():
+            note(f"No node has {model}. Copy it to that path on {inventory.head.name} before `up`.")
+    found = found or look_here(recipe, secrets)
+    name = f"{model}/{found.gguf}" if found.gguf and is_path and not is_gguf else model
+    facts = found.model_dump(exclude={"gguf"})
+    shipped = {path.stem: load_recipe(str(path)).recipe.model for path in sorted(shipped_dir("recipes").glob("*.yaml"))}
+    described = Model(name, "gguf" if found.gguf else "transformers", **facts)
+    return recipe_for(described, _hardware(inventory, machines), asked, shipped)
+
+
+def _hardware(inventory: Inventory, machines: list[Machine]) -> Hardware:
+    known = machines or [_SPARK]
+    linked = len(list(takewhile(lambda node: node.interconnect, inventory.nodes))) or 1
+    unified = any(machine.unified for machine in known)
+    return Hardware(
+        nodes=linked,
+        gpus=min(machine.gpus for machine in known),
+        memory=min(machine.memory for machine in known),
+        unified=unified,
+        most_fraction=float(UNIFIED_MEMORY_FRACTION) if unified else _DISCRETE_MEMORY_FRACTION,
+        assumed=len(machines) < len(inventory.nodes),
+        unlinked=len(inventory.nodes) - linked,
+    )
