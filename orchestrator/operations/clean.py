@@ -238,6 +238,11 @@ def _survey(inventory: Inventory, cluster: Cluster, state: State, *, alone: bool
                 tags=tuple(thing.tags),
             )
             things[stored] = thing
+    needs = {thing.identity: one.needed_by for one, thing in things.items() if one.needed_by}
+    things = {
+        one.model_copy(update={"needed_by": one.needed_by or needs.get(thing.identity, ())}): thing
+        for one, thing in things.items()
+    }
     free = {node: at.free for node, at in seen.items()}
     return _Survey(Storage(items=list(things), free=free, findings=findings), things, tools)
 

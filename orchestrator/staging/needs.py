@@ -19,6 +19,8 @@ class Thing:
     name: str
     size: int
     used: float | None = None
+    identity: str = ""
+    """Equal where two nodes see one copy, as on a network share."""
     paths: Sequence[str] = ()
     """With no link above them."""
     links: Sequence[str] = ()
@@ -29,10 +31,8 @@ class Thing:
     tags: Sequence[str] = ()
 
     def is_called(self, name: str) -> bool:
-        short = self.image.rpartition(":")[2][:12]
-        return bool(name) and (
-            name.rstrip("/") in (self.name, self.image, short, *self.tags, *self.paths) or f"{name}:latest" in self.tags
-        )
+        known = {self.name, self.image, self.image.rpartition(":")[2][:12], *self.tags, *self.paths} - {""}
+        return name.rstrip("/") in known or f"{name}:latest" in self.tags
 
     def holds(self, path: str) -> bool:
         return path in self.shared or any(_within(path, own) for own in self.paths)

@@ -105,7 +105,8 @@ def test_it_lists_and_removes_only_what_is_named(disk):
     assert SIZE <= items["acme/old-7b"]["size"] < 2 * SIZE <= items[str(parts[0])]["size"]
     assert items["acme/old-7b"]["last_used"].startswith("1970-01-02")
 
-    assert refusal("acme/old-7b", disk.models)["code"] == refusal("")["code"] == "not_stored" and old.exists()
+    for wrong in (disk.models, "", "/", "acme"):
+        assert refusal("acme/old-7b", wrong)["code"] == "not_stored" and old.exists()
     assert len(clean("acme/old-7b", f"{folder}/", parts[0])["removed"]) == 3
     assert not any(path.exists() for path in (old, folder, *parts))
     assert all(path.exists() for path in (kept, disk.models / "other.gguf", disk.models / "notes.txt"))
@@ -141,6 +142,13 @@ def test_what_should_run_is_kept_with_what_it_links_to_and_cannot_be_forgotten(d
     assert "orchestrate down chat" in refusal("--forget", "chat", view)["fix"]
     (record.folder / "spec.json").write_text("{")
     assert "cannot be read" in refusal("acme/base-9b")["message"] and base.exists()
+
+
+def test_one_copy_that_two_nodes_see_is_needed_on_both(disk):
+    nodes = [{"name": "a"}, {"name": "b"}]
+    (disk.home / "here.yaml").write_text(json.dumps({"version": 1, "nodes": nodes, "models": "~/my models"}))
+    disk.passed("chat", folder := disk.folder("shared"), model=str(folder))
+    assert refusal(folder, "--node", "b")["code"] == "in_use" and folder.exists()
 
 
 def test_anyones_process_keeps_what_it_names_or_holds_open(disk):

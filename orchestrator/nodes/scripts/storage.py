@@ -44,11 +44,12 @@ def measured(kind: str, name: str, paths: list[Path]) -> dict[str, Any]:
     paths = [Path(os.path.realpath(path.parent), path.name) for path in paths]
     walked = [step for path in paths if not path.is_symlink() for step in os.walk(path)]
     inside = [Path(parent, name) for parent, folders, files in walked for name in folders + files]
-    shared, sizes, used, links = shared_blobs(paths[0]), {}, [], set()
+    shared, sizes, used, links, identity = shared_blobs(paths[0]), {}, [], set(), ""
     for path in [*paths, *inside, *shared]:
         with suppress(OSError):
             stat = path.lstat()
             sizes[stat.st_ino] = stat.st_blocks * 512
+            identity = identity or f"{stat.st_ino} {stat.st_ctime_ns} {path.name}"
             if path.is_symlink():
                 first = path.parent / os.readlink(path)
                 links |= {Path(os.path.realpath(path)), Path(os.path.realpath(first.parent), first.name)}
@@ -56,7 +57,8 @@ def measured(kind: str, name: str, paths: list[Path]) -> dict[str, Any]:
                 used.append(max(stat.st_atime, stat.st_mtime))
     outside = [link for link in links - shared if paths[0] not in link.parents]
     lists = {key: sorted(map(str, found)) for key, found in (("paths", paths), ("links", outside), ("shared", shared))}
-    return {"kind": kind, "name": name, "size": sum(sizes.values()), "used": max(used, default=None), **lists}
+    found = {"size": sum(sizes.values()), "used": max(used, default=None), "identity": identity}
+    return {"kind": kind, "name": name, **found, **lists}
 
 
 def models_at(path: Path, depth: int, spared: list[Path]) -> Iterator[tuple[Path, ...]]:
@@ -93,7 +95,9 @@ def on_disk(hub: Path, state: Path, models: str | None, recorded: list[str]) -> 
 def image(raw: dict[str, Any]) -> dict[str, Any]:
     tags = sorted(raw.get("RepoTags") or [], key=lambda tag: (tag.startswith("orchestrate-keep/"), tag))
     name = tags[0] if tags else raw["Id"].rpartition(":")[2][:12]
-    return {"kind": "image", "name": name, "size": raw.get("Size") or 0, "image": raw["Id"], "tags": tags}
+    identity = f"{os.uname().nodename} {read(Path('/proc/sys/kernel/random/boot_id'))} {raw['Id']}"
+    found = {"size": raw.get("Size") or 0, "identity": identity, "image": raw["Id"], "tags": tags}
+    return {"kind": "image", "name": name, **found}
 
 
 def read(path: Path) -> str:
