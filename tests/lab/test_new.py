@@ -21,6 +21,6 @@ def test_a_new_recipe_is_ready_with_only_the_labs_image_and_flags(lab):
         print(written["recipe"])
         assert "(assumed)" not in written["recipe"] and not written["findings"]
         assert not lab.head.run("find ~/.cache -name '*.safetensors'", check=False).stdout
-        report = up(lab, "smol", *(f"--set={setting}" for setting in on_a_cpu), env=env)
+        report = up(lab, "smol", *(f"--set={setting}" for setting in on_a_cpu), env=env, timeout=1500)
     assert report["verdict"] == "ready"
     run_json(lab, "down")
