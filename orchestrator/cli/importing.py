@@ -113,8 +113,8 @@ def _community(path: Path, text: str, output: Path | None) -> tuple[str, Written
     return loaded.conversion.dialect, Written(loaded.name, converted, findings)
 
 
-def write_recipe(output: Path, text: str, source: Path, *, force: bool) -> None:
-    if output.is_file() and output.samefile(source):
+def write_recipe(output: Path, text: str, source: Path | None, *, force: bool) -> None:
+    if source and output.is_file() and output.samefile(source):
         raise Refusal(f"{output} is the original.", "Give -o another path.", code="output_exists")
     if output.is_file() and not force and output.read_bytes() not in (b"", text.encode()):
         raise Refusal(f"{output} exists, and holds something else.", "Add --force to replace it.", code="output_exists")

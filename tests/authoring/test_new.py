@@ -218,6 +218,8 @@ def test_a_folder_here_may_be_a_clone_without_its_weights(home):
     folder = folder_with(home / "my #1: model", **texts)
     recipe = checked(new("./my #1: model/", "-i", "two-sparks")["recipe"], "x").recipe
     assert (recipe.model, recipe.nodes) == (str(folder), 2)
+    Path("taken.yaml").write_text("mine")
+    assert new(folder, "-i", "two-sparks", "-o", "taken.yaml", expect=2)["findings"][0]["code"] == "output_exists"
     (folder / "config.json").write_text("{")
     assert "config.json" in new(folder, "-i", "two-sparks", expect=2)["findings"][0]["message"]
 
