@@ -23,7 +23,16 @@ from orchestrator.rollout.verify import Outcome
 from orchestrator.rollout.watch import Watch
 
 _RELEASE_SECONDS = 2
-_NOT_THE_LOADER = {"link_down", "mod_failed", "script_failed"}
+# Faults of the network, the node, the image or the recipe. A lack of memory during the load may well be the loader's.
+_NOT_THE_LOADER = (
+    {"link_down", "port_in_use", "address_not_local", "interface_wrong", "gid_empty", "rdma_unreachable"}
+    | {"rdma_unavailable", "version_mismatch", "ray_missing", "ray_auth_failed", "ray_address_mismatch"}
+    | {"ray_head_unreachable", "ray_join_failed", "ray_placement_failed"}
+    | {"free_memory_low", "memory_unbalanced", "too_few_gpus", "gpu_unavailable", "docker_refused", "driver_too_old"}
+    | {"command_not_found", "wrong_cpu_architecture", "toolchain_too_old", "kernel_unsupported", "unknown_architecture"}
+    | {"mod_failed", "script_failed", "context_too_long", "remote_code_required", "model_not_divisible"}
+    | {"vocabulary_missing"}
+)
 
 
 def _fast(context: Context) -> Loading | None:
@@ -58,7 +67,8 @@ def releasing_page_cache(context: Context) -> Iterator[None]:
 
 def may_be_the_loader(context: Context, watch: Watch, failure: Outcome) -> bool:
     """A second load is dear, so it is not spent on a fault that any loader would meet."""
-    if not _fast(context) or watch.out_of_reach or _NOT_THE_LOADER & {found.code for found in failure.findings}:
+    codes = {found.code for found in errors_in(failure.findings)}
+    if not _fast(context) or watch.out_of_reach or codes & _NOT_THE_LOADER:
         return False
     return bool(watch.exits) or any(text.startswith("loading weights") for text in watch.reached.values())
 
