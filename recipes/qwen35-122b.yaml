@@ -1,4 +1,5 @@
 # Settings follow eugr/spark-vllm-docker's recipe for this model, with the model's own chat template.
+# Like the source's, that refuses a system message that is not the first message.
 # We have not run it on DGX Sparks.
 version: 1
 description: Qwen3.5-122B-A10B in FP8 on two Sparks, with vLLM on Ray

@@ -1,4 +1,5 @@
 # Settings and the image come from styles01/sparkrun-recipes. We have not run it on a DGX Spark.
+# It has no `load: fast`: its owner maps the file, which leaves the model's large lookup table on disk.
 version: 1
 description: Qwen3.8-Flash-Next in 2-bit GGUF on one Spark, with llama.cpp
 engine: llamacpp
@@ -7,7 +8,6 @@ container:
   image: ghcr.io/styles01/qwen38-flash-next:q4   # one owner's build of the qwen4exp fork, which this model needs
 before:
   - export LD_LIBRARY_PATH=/opt/qwen4exp/bin${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
-load: fast
 args:
   alias: qwen3.8-flash-next
   ctx-size: 200000

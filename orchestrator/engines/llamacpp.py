@@ -36,6 +36,8 @@ def _against_direct_io(seen: Situation) -> str:
     some_layers = layers not in ("all", "auto", "-1") and _FLAGS.count(seen.args, "n-gpu-layers") < 99
     if some_layers or any(re.search("override-tensor|^-ot$|cpu-moe|^-n?cmoe$|^rpc$", key) for key in seen.args):
         return "part of the model is kept off the GPU"
+    if seen.config.get("general.architecture") == "qwen4exp":
+        return "this architecture has a large lookup table, which stays on disk only while the file is mapped"
     return not_unified(seen) or ("the model fits only while part of it stays on disk" if seen.spare < 0 else "")
 
 

@@ -17,6 +17,8 @@ class Situation:
     offered: Set[str]
     """The words of the trial's `loaders` answer: loaders' names, and the dtypes that safetensors reads from bytes."""
     shards: Mapping[str, int]
+    drafts: Mapping[str, int]
+    """The shards of draft models, which the engine reads with the same loader."""
     files: Set[str]
     dtypes: Set[str]
     """Empty if a header could not be read."""
@@ -64,6 +66,6 @@ def cannot_read_whole(seen: Situation, collecting: str) -> str:
     if strange := sorted(seen.dtypes - seen.offered):
         return f"the image's safetensors cannot read {', '.join(strange)} that way"
     # The bytes, the tensors made from them, and the shard before.
-    if (needed := 3 * max(seen.shards.values())) > seen.spare:
+    if (needed := 3 * max((*seen.shards.values(), *seen.drafts.values()))) > seen.spare:
         return f"it needs {gib(needed)}, three times the largest shard, and the weights leave {gib(max(seen.spare, 0))}"
     return collects_everything(seen, collecting)

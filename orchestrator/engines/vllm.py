@@ -96,6 +96,10 @@ def _against_instanttensor(seen: Situation) -> str:
     quantization = str([seen.args.get("quantization"), seen.args.get("-q"), seen.config.get("quantization_config")])
     if any(name.startswith("consolidated") for name in seen.files) or re.search("bitsandbytes|torchao", quantization):
         return "this checkpoint needs vLLM's own choice of format"
+    if not all(name.endswith(".safetensors") for name in seen.drafts):
+        return "the draft is not safetensors"
+    if _FLAGS.count(seen.args, "pipeline-parallel-size") > 1 and any(re.match("spec|-sc", key) for key in seen.args):
+        return "it loads with every rank at once, and only the last stage of a pipeline loads a draft"
     if seen.spare_in_share < _INSTANTTENSOR_KEEPS:
         return f"it can keep {gib(_INSTANTTENSOR_KEEPS)} from the KV cache, which has less than that"
     return not_safetensors(seen) or collects_everything(seen, _COLLECTING)

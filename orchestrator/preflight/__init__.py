@@ -17,7 +17,7 @@ from orchestrator.preflight import host, model, network
 from orchestrator.preflight.engine import ask_engines, unchecked_flags
 from orchestrator.preflight.found import error, unknown
 from orchestrator.staging.holdings import Holdings, read_holdings, surveyed_nodes
-from orchestrator.staging.models import stagings
+from orchestrator.staging.models import drafts, stagings
 
 __all__ = ["check_launch", "check_nodes", "refuse_misfit", "unchecked_flags"]
 
@@ -87,7 +87,8 @@ def check_launch(
     found = {node: models[0].place(node) for node in surveyed_nodes(context)}
     whole = {node: place for node, place in found.items() if place.whole}
     for place in list(whole.values())[:1]:
-        findings += _check_model(context, plan.ranks, staying, place.config, place.size)
+        draft_size = sum(draft.size for draft in drafts(context.spec.recipe, models))
+        findings += _check_model(context, plan.ranks, staying, place.config, place.size, draft_size=draft_size)
     foreign = list(_check_architecture(context, holdings))
     ranks = [rank for rank in plan.ranks if rank.node in context.facts and all(rank.node != f.node for f in foreign)]
     ready = [rank for rank in ranks if rank.runtime == "process" or rank.node in pins.images]
@@ -120,7 +121,13 @@ def refuse_misfit(context: Context, config: Config, size: int) -> None:
 
 
 def _check_model(
-    context: Context, everyone: Sequence[Rank | Slot], staying: Mapping[str, int], config: Config, size: int
+    context: Context,
+    everyone: Sequence[Rank | Slot],
+    staying: Mapping[str, int],
+    config: Config,
+    size: int,
+    *,
+    draft_size: int = 0,
 ) -> list[Finding]:
     spec, recipe = context.spec, context.spec.recipe
     servers = [(recipe.args, list(everyone))]
@@ -131,5 +138,7 @@ def _check_model(
     for args, ranks in servers:
         findings += model.split(spec, args, config)
         if all(rank.gpus and rank.node in context.facts for rank in ranks):
-            findings += model.fit(spec, args, ranks, context.facts, staying, config=config, size=size)
+            findings += model.fit(
+                spec, args, ranks, context.facts, staying, config=config, size=size, draft_size=draft_size
+            )
     return list(dict.fromkeys(findings))

@@ -91,8 +91,11 @@ def fit(
     *,
     config: Config,
     size: int,
+    draft_size: int = 0,
 ) -> Iterator[Finding]:
     """`ranks` are those of one server, and `size` is that of the weights."""
+    # Of a draft's checkpoint the engine may take only a few layers, so it counts towards no certainty.
+    least, size = size * least_share(spec, args, config), size + draft_size
     engine, memory = spec.recipe.server, spec.recipe.server.memory
     rooms = [_room(rank, facts[rank.node], staying.get(rank.node, 0), args) for rank in ranks]
     there, allowed = (sum(room[index] for room in rooms) for index in (0, 1))
@@ -101,10 +104,11 @@ def fit(
         yield unknown("", "Whether the model fits", f"the memory of {nodes} could not be read")
     elif size > allowed:
         limit = f"{gib(allowed)} at this memory fraction" if allowed < there else gib(max(there, 0))
-        message = f"The weights of {spec.recipe.model} are {gib(size)}, and the engine can have {limit} on {nodes}."
+        whose = spec.recipe.model + (" and its draft" if draft_size else "")
+        message = f"The weights of {whose} are {gib(size)}, and the engine can have {limit} on {nodes}."
         fix = "Use more nodes or a smaller quantisation"
         fix += f", or raise the fraction with {as_settings(f'{memory.flag}=0.9')}." if size < there * 0.9 else "."
-        if size * least_share(spec, args, config) > allowed:
+        if least > allowed:
             fix += " If the image keeps part of the weights on disk, add `waive: [model_too_large]`."
             yield error("model_too_large", "", message, fix)
         else:

@@ -59,13 +59,15 @@ def _chosen(context: Context, assessment: Assessment, staged: Staged, *, tried: 
         check_launch(context, assessment.plan, staged.holdings, staying=staying)
     if (has := offered(context)) is None:
         return Loading(name="plain", why="no trial has been able to tell which loaders the image has")
-    spare, spare_in_share = spare_memory(spec.recipe, ranks, context.facts, staying, weights.size)
+    places = [weights, *staged.drafts]
+    spare, spare_in_share = spare_memory(spec.recipe, ranks, context.facts, staying, sum(one.size for one in places))
     seen = Situation(
         args=spec.recipe.args,
         offered=has,
         shards={name: weights.files[name] for name in weights.shards},
+        drafts={name: draft.files[name] for draft in staged.drafts for name in draft.shards},
         files=set(weights.files),
-        dtypes=set(weights.dtypes),
+        dtypes={dtype for place in places for dtype in place.dtypes} if weights.dtypes else set(),
         config=weights.config,
         unified=all(context.facts[rank.node].unified_memory for rank in ranks),
         spare=spare,

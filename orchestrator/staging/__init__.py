@@ -11,7 +11,7 @@ from orchestrator.planning.context import Context
 from orchestrator.planning.plan import Copy
 from orchestrator.staging.holdings import Holdings, Place, read_holdings
 from orchestrator.staging.images import ImageStaging, protect_images
-from orchestrator.staging.models import ModelStaging, stagings
+from orchestrator.staging.models import ModelStaging, drafts, stagings
 
 __all__ = ["Staged", "preview", "protect_images", "stage"]
 
@@ -26,6 +26,7 @@ class Staged:
     """As last seen, so that pre-flight need not ask again."""
     weights: Place | None = None
     """A whole copy of the model, if any node has one."""
+    drafts: Sequence[Place] = ()
     image_seconds: float = 0
     download_seconds: float = 0
 
@@ -37,7 +38,8 @@ def preview(context: Context, known: Pins | None) -> Staged:
     image = ImageStaging(context, holdings.images, known) if holdings.images else None
     models = stagings(context, holdings, known)
     copies = [*(image.copies() if image else ()), *(copy for model in models for copy in model.copies())]
-    return Staged(_pins(image, models, whole_only=True), copies=copies, holdings=holdings, weights=models[0].whole_copy)
+    pins = _pins(image, models, whole_only=True)
+    return Staged(pins, (), copies, holdings, models[0].whole_copy, drafts(context.spec.recipe, models))
 
 
 def stage(
@@ -67,7 +69,8 @@ def stage(
     pins = _pins(image, models, whole_only=False)
     if exact and PROJECTOR not in known.others:
         pins.others.pop(PROJECTOR, None)
-    return Staged(pins, findings, (), holdings, models[0].whole_copy, has_image - began, time.monotonic() - has_image)
+    seconds = has_image - began, time.monotonic() - has_image
+    return Staged(pins, findings, (), holdings, models[0].whole_copy, drafts(context.spec.recipe, models), *seconds)
 
 
 def _pins(image: ImageStaging | None, models: Sequence[ModelStaging], *, whole_only: bool) -> Pins:

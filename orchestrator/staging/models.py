@@ -1,8 +1,10 @@
 """A whole copy of one model on every node: downloaded once, then copied."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
+from orchestrator.config.models import other_models
+from orchestrator.config.recipe import Recipe
 from orchestrator.config.spec import Pins, Weights
 from orchestrator.errors import MAKE_ROOM, Refusal
 from orchestrator.findings import Finding, errors_in
@@ -225,6 +227,12 @@ class ModelStaging:
                 done = self._context.cluster[node].run(["sh", "-c", _WRITE_REF, ref, commit], deadline=30)
                 if done.status and want.extra:
                     raise hub.not_writable(self._context.facts[node], at.repo.folder)
+
+
+def drafts(recipe: Recipe, models: Sequence[ModelStaging]) -> list[Place]:
+    """A whole copy of each draft model that some node has."""
+    names = {named.name for named in other_models(recipe) if named.kind == "draft"}
+    return [place for model in models[1:] if model.name in names and (place := model.whole_copy)]
 
 
 def stagings(context: Context, holdings: Holdings, known: Pins, *, exact: bool = False) -> list[ModelStaging]:

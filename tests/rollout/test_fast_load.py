@@ -13,6 +13,7 @@ import pytest
 
 from orchestrator import preflight, staging
 from orchestrator.config.spec import Loading, Pins, Weights
+from orchestrator.diagnosis.catalogue import signatures
 from orchestrator.findings import Finding
 from orchestrator.nodes.local import LocalShell
 from orchestrator.planning.context import Context
@@ -42,17 +43,18 @@ class Loads:
 
     def __init__(self, world, monkeypatch):
         self.world, self.dying, self.seen, self.trials, self.image, self.exits = world, {}, [], 0, "one", {"a": 1}
+        self.drafts, self.offered = [], "eager F32"
         monkeypatch.setattr(staging, "stage", self.stage)
         monkeypatch.setattr(preflight, "check_launch", self.trial)
         monkeypatch.setattr(phases, "Watch", self.watch)
         monkeypatch.setattr(phases, "await_server", self.await_server)
 
     def stage(self, context, known, exact=False, **_):
-        return staging.Staged(known if exact else Pins(images={"a": self.image}), weights=SHARD)
+        return staging.Staged(known if exact else Pins(images={"a": self.image}), weights=SHARD, drafts=self.drafts)
 
     def trial(self, context, *_, **__):
         self.trials += 1
-        note_offered(context, "a", {"loaders": "eager F32"})
+        note_offered(context, "a", {"loaders": self.offered})
         return []
 
     def watch(self, context, ranks, journal, logs, *_, **__):
@@ -120,10 +122,28 @@ def test_the_loader_is_not_blamed_when_the_plain_load_dies_too(loads):
     assert not dead_loader_file(Record(report.number).spec()).exists()
 
 
-@pytest.mark.parametrize(("code", "exits"), [("link_down", {"a": 1}), ("mod_failed", {"a": 1}), ("load_timed_out", {})])
-def test_no_second_load_is_spent_on_a_fault_that_is_not_the_loaders(loads, code, exits):
-    loads.dying, loads.exits = {"eager": code}, exits
+@pytest.mark.parametrize("code", ["link_down", "mod_failed", "kernel_unsupported", "free_memory_low", "load_timed_out"])
+def test_no_second_load_is_spent_on_a_fault_that_is_not_the_loaders(loads, code):
+    loads.dying, loads.exits = {"eager": code}, {} if code == "load_timed_out" else {"a": 1}
     assert loads.up().verdict == "failed" and loads.world.launched.count("/new") == 1
+
+
+def test_those_faults_are_ones_that_a_log_can_show():
+    assert fast_load._NOT_THE_LOADER - {signature.code for signature in signatures()} <= {"link_down"}
+
+
+@pytest.mark.parametrize(
+    ("draft", "name", "why"),
+    [
+        (SHARD, "instanttensor", ""),
+        (Place("/d", files={"d.bin": 9}, shards=["d.bin"]), "eager", "the draft is not safetensors"),
+        (replace(SHARD, files={"m.safetensors": 500 * 10**9}), "plain", "from the KV cache"),
+    ],
+)
+def test_the_draft_is_loaded_the_same_way_and_so_has_a_say(loads, draft, name, why):
+    loads.drafts, loads.offered = [draft], "instanttensor eager F32"
+    loading = loads.up().loader
+    assert loading.name == name and why in loading.why
 
 
 def test_a_newer_memory_of_a_dead_loader_is_respected_and_left_alone(loads):

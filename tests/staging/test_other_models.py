@@ -16,9 +16,11 @@ from orchestrator.engines import ENGINES
 from orchestrator.nodes.scripts import weights
 from orchestrator.planning.assess import assess
 from orchestrator.planning.ranks import fingerprint
+from orchestrator.preflight import check_launch
 from orchestrator.preflight.engine import ask_engines
 from orchestrator.staging import stage
 from orchestrator.staging.wants import wants_of
+from tests.hosts import Host
 from tests.staging.test_staging import SHARDS, TOY, contents, context_for, hub, refusal, safetensors, write_model
 
 __all__ = ["hub"]
@@ -106,6 +108,20 @@ def test_paths_and_names_reach_every_node_and_leave_the_fingerprint_alone(tmp_pa
     for node in "ab":
         shutil.rmtree(tmp_path / node / "draft")
     assert refusal(context, pins, exact=True).code == "weights_missing"
+
+
+@pytest.mark.parametrize(("flag", "warned"), [("spec-model", True), ("lora-modules", False)])
+def test_a_draft_counts_towards_memory_but_never_refuses(tmp_path, flag, warned):
+    """An engine may take only a few layers from the checkpoint that it is given as a draft."""
+    write_model(tmp_path / "a/m"), write_model(tmp_path / "a/draft", size=500_000)
+    context = context_for(tmp_path, "~/m", nodes=1, args={flag: "~/draft"}, before=["true"])
+    staged = stage(context, None)
+    assert [draft.size > 1_000_000 for draft in staged.drafts] == [True] * warned
+    small = replace(context.facts["a"], memory={"MemTotal": 100_000}, gpus=Host().facts().gpus)
+    context = replace(context, spec=context.spec.model_copy(update={"pins": staged.pins}), facts={"a": small})
+    findings = check_launch(context, plan_with(context, staged.pins), staged.holdings, staying={})
+    large = [(one.severity, "its draft" in one.message) for one in findings if one.code == "model_too_large"]
+    assert large == [("warning", True)] * warned
 
 
 def test_a_record_of_the_first_release_is_replayed_as_it_ran(tmp_path):
