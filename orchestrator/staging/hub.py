@@ -120,7 +120,7 @@ def _ask(context: Context, want: Want, progress: Callable[[int], None], **argume
         raise Refusal(f"{name} has no revision {revision}.", fix, code="model_not_found")
     if "RepositoryNotFoundError" in kinds:
         fix = f"Check the name. If the model is private, {token}."
-        fix += " For a folder, give its full path." if want.extra else ""
+        fix += f" For a folder, give its full path, or ./{name} inside the image." if want.extra else ""
         raise Refusal(f"The hub has no model {name}, and no node has a whole copy.", fix, code="model_not_found")
     # The Xet client raises no PermissionError. Its folder and the saved token lie beside the hub's.
     if "PermissionError" in kinds or "Permission denied (os error 13)" in result["said"]:
