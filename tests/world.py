@@ -2,8 +2,9 @@
 
 import itertools
 import os
+import socket
 from base64 import b64decode
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from datetime import UTC, datetime
 
@@ -50,8 +51,15 @@ class World(LocalShell):
     def __init__(self):
         super().__init__("a")
         self.ranks, self.launched, self.boot, self.steps_left = {}, [], "first", None
-        self.keys = {}
+        self.keys, self.server = {}, None
         self.broken, self.looks, self.booting = {"/bad"}, [], False
+
+    @contextmanager
+    def reach(self, host, port):
+        """The simulator that a test has put there, or else a port at which nothing listens."""
+        with socket.socket() as closed:
+            closed.bind(("127.0.0.1", 0))
+            yield self.server.server_address if self.server else closed.getsockname()
 
     def step(self):
         if self.steps_left == 0:

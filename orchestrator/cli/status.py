@@ -1,24 +1,31 @@
 """`status`: what runs now."""
 
+import sys
 import time
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from orchestrator.cli.connection import at_head
 from orchestrator.cli.options import Deployment, InventoryOption, Json
-from orchestrator.cli.output import show
+from orchestrator.cli.output import console, print_json, say, show
 from orchestrator.cli.suggestions import completed
 from orchestrator.errors import Exit
-from orchestrator.text import duration, gib
+from orchestrator.text import duration, gib, printable
 
 if TYPE_CHECKING:
-    from orchestrator.operations.status import Status
+    from orchestrator.operations.status import NodeStatus, Status
+    from orchestrator.readiness import Traffic
+
+_WATCH_SECONDS = 2
+Watch = Annotated[bool, typer.Option("--watch", help="Keep it live until Ctrl-C. With --json, one object a line.")]
 
 
-def status(deployment: Deployment = None, inventory: InventoryOption = None, as_json: Json = False) -> None:
-    """Example: orchestrate status --json"""
+def status(
+    deployment: Deployment = None, inventory: InventoryOption = None, as_json: Json = False, watch: Watch = False
+) -> None:
+    """Example: orchestrate status --watch"""
     with at_head(inventory, deployment) as head:
         from orchestrator.operations.status import status as read_status  # It loads during the login.
 
@@ -26,13 +33,60 @@ def status(deployment: Deployment = None, inventory: InventoryOption = None, as_
         found = head.call(read_status, head.inventory)
         if head.renew_access([node.name for node in found.nodes if not node.reachable]):
             found = head.call(read_status, head.inventory)
-    shown = tuple(one for one in found.deployments if deployment in (None, one.name))
-    found = completed(found.model_copy(update={"deployments": shown}))
+        if watch:
+            looks = _looks(found, lambda: head.call(read_status, head.inventory, _WATCH_SECONDS / 2))
+            _watch((_only(deployment, look) for look in looks), deployment, as_json)
+    found = _only(deployment, found)
     show(found, as_json, *_status_lines(found, deployment))
-    states = {one.verdict if one.state == "running" else one.state for one in shown}
+    states = {one.verdict if one.state == "running" else one.state for one in found.deployments}
     if states & {"broken", "parked", "failed", "not_ready"} or (deployment and states <= {"down"}):
         raise typer.Exit(Exit.FAILED)
     raise typer.Exit(Exit.DONE if states <= {"ready", "down"} else Exit.INCONCLUSIVE)
+
+
+def _only(deployment: str | None, found: "Status") -> "Status":
+    shown = tuple(one for one in found.deployments if deployment in (None, one.name))
+    return completed(found.model_copy(update={"deployments": shown}))
+
+
+def _looks(first: "Status", look: Callable[[], "Status"]) -> Iterator["Status"]:
+    found, began = first, time.monotonic()
+    while True:
+        yield found
+        time.sleep(max(0, began + _WATCH_SECONDS - time.monotonic()))
+        began, found = time.monotonic(), look()
+
+
+def _watch(looks: Iterator["Status"], asked_for: str | None, as_json: bool) -> None:
+    pages = ("\n".join([time.strftime("%H:%M:%S"), *_status_lines(found, asked_for)]) for found in looks)
+    if as_json:
+        for found in looks:
+            print_json(found, indent=None)
+    elif sys.stdout.isatty():
+        from rich.live import Live
+        from rich.text import Text
+
+        with Live(console=console(), auto_refresh=False) as live:
+            for page in pages:
+                live.update(Text(printable(page)), refresh=True)
+    else:
+        for page in pages:
+            say(f"{page}\n")
+
+
+def _load(load: "Traffic") -> str:
+    if load.running is None:
+        return "unknown"
+    waiting = "unknown" if load.waiting is None else load.waiting
+    kv_use = "unknown" if load.kv_use is None else f"{load.kv_use:.0%}"
+    rate = "unknown" if load.tokens_per_second is None else f"{load.tokens_per_second:.0f}"
+    return f"running {load.running}, waiting {waiting}, KV use {kv_use}, tokens/s {rate}"
+
+
+def _memory(node: "NodeStatus") -> str:
+    if node.memory_available is None:
+        return "memory unknown"
+    return f"{gib(node.memory_available)} available" + (f" of {gib(node.memory_total)}" if node.memory_total else "")
 
 
 def _status_lines(found: "Status", asked_for: str | None) -> Iterator[str]:
@@ -44,6 +98,8 @@ def _status_lines(found: "Status", asked_for: str | None) -> Iterator[str]:
         yield f"{one.name}: {one.state.replace('_', ' ')}" + (f" at {one.endpoint}" if one.state == "running" else "")
         if one.rollout:
             yield f"  rollout {one.rollout}: {one.verdict or 'no verdict yet'}; last good: {one.last_good or 'none'}"
+        if one.state == "running":
+            yield f"  load: {_load(one.load)}"
         if one.detail:
             yield f"  {one.detail}"
         yield from (f"  warning: {finding.message} {finding.fix}" for finding in one.findings)
@@ -51,6 +107,6 @@ def _status_lines(found: "Status", asked_for: str | None) -> Iterator[str]:
             place = "" if rank.name == rank.node else f" on {rank.node}"
             yield f"  {rank.name}{place}: {rank.state}" + ("" if rank.exit_code is None else f" ({rank.exit_code})")
     for node in found.nodes:
-        yield f"{node.name}: {gib(node.memory_available or 0)} available" if node.reachable else node.problem
+        yield f"{node.name}: {_memory(node)}" if node.reachable else node.problem
         yield from (f"  {name} is managed from {head or 'another head'}" for name, head in node.other_heads.items())
     yield f"autostart: {'on' if found.autostart else 'off'}"

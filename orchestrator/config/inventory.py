@@ -42,6 +42,8 @@ class Evict(Keep):
     """Drop the page cache before a launch."""
     timeout: Duration = 300
     """How long to wait for the GPU, the ports and the memory to come back."""
+    drain: Duration = added(120)
+    """How long a swap waits for the requests under way to finish."""
 
 
 class Inventory(Section):

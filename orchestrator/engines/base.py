@@ -90,6 +90,25 @@ class Load:
 
 
 @dataclass(frozen=True)
+class Gauges:
+    """The names of the metrics that tell how much it has to do."""
+
+    running: str
+    waiting: str
+    kv_use: tuple[str, ...] = ()
+    """From 0 to 1, under each name that it has had."""
+    generated: str = ""
+    """Counts tokens as they are made, and not when their request ends. It may name a label: `NAME{mode="decode"}`."""
+    replica_label: str = ""
+    """Tells data-parallel replicas apart, whose figures add up."""
+    requests_route: str = ""
+    """Without such a counter: a route that lists the requests, each with its id and its tokens so far."""
+    request_id: str = ""
+    request_tokens: tuple[tuple[str | int, ...], ...] = ()
+    """Each path at which an entry has had them."""
+
+
+@dataclass(frozen=True)
 class Api:
     """What it offers beyond OpenAI's API. A server is known by `owned_by`, which is its engine's name."""
 
@@ -98,6 +117,9 @@ class Api:
     info_route: str = ""
     """Tells its `reasoning_parser`."""
     load: Load | None = None
+    gauges: Gauges | None = None
+    unguarded_routes: tuple[str, ...] = ()
+    """They take the same requests as OpenAI's routes, and its key does not cover them."""
     tokenize_field: str = ""
     """Where `/tokenize` takes text."""
     template_route: str = ""

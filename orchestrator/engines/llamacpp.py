@@ -3,7 +3,7 @@
 import re
 
 from orchestrator.engines import flags
-from orchestrator.engines.base import Api, Engine, Load, Memory, Programs, Seat
+from orchestrator.engines.base import Api, Engine, Gauges, Load, Memory, Programs, Seat
 from orchestrator.engines.flags import Args, Flags, as_text, dashed
 from orchestrator.engines.loaders import Loader, Situation, not_unified
 from orchestrator.engines.model_flags import ModelFlag
@@ -153,6 +153,13 @@ ENGINE = Engine(
     api=Api(
         listed_is_loaded=True,
         load=Load("/slots", (), ("id_task", "n_prompt_tokens_processed", "next_token"), beside_metrics=True),
+        gauges=Gauges(
+            "llamacpp:requests_processing",
+            "llamacpp:requests_deferred",
+            requests_route="/slots",
+            request_id="id_task",
+            request_tokens=(("next_token", 0, "n_decoded"), ("next_token", "n_decoded")),
+        ),
         tokenize_field="content",
         template_route="/apply-template",
         cap=lambda limit: {"thinking_budget_tokens": limit, "reasoning_budget_tokens": limit},

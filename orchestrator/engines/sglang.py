@@ -3,7 +3,7 @@
 import json
 
 from orchestrator.engines import flags
-from orchestrator.engines.base import Api, Engine, Load, Memory, Programs, Said, Seat
+from orchestrator.engines.base import Api, Engine, Gauges, Load, Memory, Programs, Said, Seat
 from orchestrator.engines.flags import Flags, argparse_words
 from orchestrator.engines.loaders import Loader, cannot_read_whole
 from orchestrator.engines.model_flags import AFTER_ITS_NAME, ModelFlag
@@ -167,6 +167,13 @@ ENGINE = Engine(
         # Not `/server_info`, which in older versions holds the API key.
         info_route="/model_info",
         load=Load("/v1/loads", ("loads",), ("num_used_tokens", "gen_throughput")),
+        gauges=Gauges(
+            "sglang:num_running_reqs",
+            "sglang:num_queue_reqs",
+            kv_use=("sglang:token_usage",),
+            generated='sglang:realtime_tokens_total{mode="decode"}',
+            replica_label="dp_rank",
+        ),
         tokenize_field="prompt",
         cap=lambda limit: {"custom_params": {"thinking_budget": limit}},
         cap_variable="SGLANG_MAX_THINK_TOKENS",

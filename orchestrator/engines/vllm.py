@@ -3,7 +3,7 @@
 import re
 
 from orchestrator.engines import flags
-from orchestrator.engines.base import Api, Engine, Memory, Programs, Said, Seat
+from orchestrator.engines.base import Api, Engine, Gauges, Memory, Programs, Said, Seat
 from orchestrator.engines.flags import Flags, argparse_words
 from orchestrator.engines.loaders import Loader, Situation, cannot_read_whole, collects_everything, not_safetensors
 from orchestrator.engines.model_flags import AFTER_ITS_NAME, ModelFlag
@@ -220,6 +220,14 @@ ENGINE = Engine(
     tools_switch="enable-auto-tool-choice",
     api=Api(
         listed_is_loaded=True,
+        gauges=Gauges(
+            "vllm:num_requests_running",
+            "vllm:num_requests_waiting",
+            kv_use=("vllm:kv_cache_usage_perc", "vllm:gpu_cache_usage_perc"),
+            generated="vllm:generation_tokens_total",
+            replica_label="engine",
+        ),
+        unguarded_routes=("/invocations",),
         tokenize_field="prompt",
         raw_tokens_field="return_token_ids",
         fixes=_FIXES,

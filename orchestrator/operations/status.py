@@ -10,6 +10,7 @@ from orchestrator.findings import Finding
 from orchestrator.model import Value
 from orchestrator.nodes.cluster import Cluster, each
 from orchestrator.nodes.facts import Facts
+from orchestrator.readiness import Traffic, measure_traffic
 from orchestrator.records.lock import Holder, current_holder, lender, pull_lock
 from orchestrator.records.report import Verdict
 from orchestrator.records.state import Deployment, load_state
@@ -18,7 +19,7 @@ from orchestrator.records.team import load_team
 from orchestrator.recovery.observe import RankStatus, always_answers, rank_statuses
 from orchestrator.rollout import access, intruders
 from orchestrator.rollout.ownership import Seen, instances_in, look_at, with_nodes_in_use
-from orchestrator.rollout.vitals import take_vitals
+from orchestrator.rollout.vitals import server_url, take_vitals
 
 _NO_NOTE = "the head has lost its note of these ranks, and will not repair them; run"
 
@@ -33,6 +34,7 @@ class DeploymentStatus(Value):
     endpoint: str = ""
     detail: str = ""
     ranks: tuple[RankStatus, ...]
+    load: Traffic = Traffic()
     findings: tuple[Finding, ...] = ()
     """Warnings of other model servers on its GPUs or ports."""
 
@@ -42,6 +44,7 @@ class NodeStatus(Value):
     reachable: bool
     problem: str = ""
     memory_available: int | None = None
+    memory_total: int | None = None
     other_heads: dict[str, str] = {}
     """The deployments here that another head manages, each with that head's host name if it is known."""
 
@@ -54,13 +57,15 @@ class Status(Value):
     autostart: bool
 
 
-def status(inventory: Inventory) -> Status:
+def status(inventory: Inventory, measure_seconds: float = 0.3) -> Status:
+    """`measure_seconds` is how long the tokens of a server at work are counted."""
     state, holder, pulling = load_state(), current_holder(), current_holder(pull_lock())
     inventory = with_nodes_in_use(inventory, state)
     with Cluster(inventory, state_dir()) as cluster:
         seen = look_at(cluster, (node.name for node in inventory.nodes))
         names = dict.fromkeys([*state.wanted, *(instance.deployment for instance in instances_in(seen))])
         found = each(names, lambda name: _deployment_status(name, state.of(name), inventory, cluster, seen, holder))
+        found = each(found, lambda name: _with_load(found[name], cluster, measure_seconds))
     return Status(
         deployments=tuple(found.values()),
         nodes=tuple(
@@ -68,6 +73,7 @@ def status(inventory: Inventory) -> Status:
                 name=name,
                 reachable=True,
                 memory_available=facts.memory.get("MemAvailable"),
+                memory_total=facts.memory.get("MemTotal"),
                 other_heads={rank.deployment: rank.head.partition("@")[2] for rank in facts.foreign},
             )
             if isinstance(facts, Facts)
@@ -77,6 +83,17 @@ def status(inventory: Inventory) -> Status:
         in_progress=holder or lender() or (pulling and pulling.model_copy(update={"number": None})),
         autostart=state.repair_every is not None,
     )
+
+
+def _with_load(found: DeploymentStatus, cluster: Cluster, seconds: float) -> DeploymentStatus:
+    with suppress(OrchestrateError):
+        record = readable(found.rollout or 0)
+        spec = record.spec()
+        if found.state == "running" and spec.nodes[0].name in cluster:
+            with server_url(spec, cluster) as url:
+                load = measure_traffic(url, record.secrets().get(spec.inventory.api_key or ""), seconds)
+            return found.model_copy(update={"load": load})
+    return found
 
 
 def _deployment_status(

@@ -1,18 +1,23 @@
 """Whether a server that is up also works, and if not, the one true reason."""
 
 from orchestrator.readiness.expectations import Expectations, expectations_for
-from orchestrator.readiness.pulse import Pulse, activity_if_unwell, answers_at_all, is_answering, take_pulse
+from orchestrator.readiness.pulse import Pulse, activity_if_unwell, answers_at_all, described, is_answering, take_pulse
 from orchestrator.readiness.stages import run_probes
+from orchestrator.readiness.traffic import Traffic, measure_traffic, read_traffic
 from orchestrator.readiness.verdict import of_no_use
 
 __all__ = [
     "Expectations",
     "Pulse",
+    "Traffic",
     "activity_if_unwell",
     "answers_at_all",
+    "described",
     "expectations_for",
     "is_answering",
+    "measure_traffic",
     "of_no_use",
+    "read_traffic",
     "run_probes",
     "take_pulse",
 ]

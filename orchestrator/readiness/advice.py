@@ -122,6 +122,11 @@ ADVICE = {
         "The server works, but below the recipe's floor.",
         "Check for other load, for a link that fell back from RDMA to TCP, and for a GPU stuck at a low clock.",
     ),
+    "route_without_key": Advice(
+        "Anyone who can reach the port can use the model through that route.",
+        "If the network is not trusted, have the server listen on 127.0.0.1, and reach it through an SSH tunnel.",
+        "The key did reach the server: the engine asks for it on some routes only.",
+    ),
     "server_busy": Advice(
         "Other work kept the probe waiting, so there is no verdict.",
         "Probe again when the load is lower, or raise --timeout or `ready.token_timeout`.",
@@ -166,7 +171,7 @@ def finding_for(run: ProbeRun, fault: Fault, severity: Severity, probe: str) -> 
     message = " ".join(clip(fault.message, redact, 400).split())
     if not message.endswith(".") and (fault.said or not fault.reply or not fault.reply.failure):
         message += f": {json.dumps(clip(fault.said.strip(), redact, 150), ensure_ascii=False)}"
-    with_key = bool(client.api_key) and fault.code != "key_not_enforced"
+    with_key = bool(client.api_key) and fault.code not in ("key_not_enforced", "route_without_key")
     return Finding(
         code=fault.code,
         severity=severity,

@@ -74,6 +74,13 @@ def activity_if_unwell(url: str, api_key: str | None) -> str | None:
     return Server(client, GLANCE).activity()
 
 
+def described(url: str, api_key: str | None) -> Server:
+    """The server, with what its list of models tells."""
+    server = Server(Client(url, api_key), GLANCE)
+    server.describe(dig(server.client.fetch("/v1/models", timeout=GLANCE).document, "data", 0))
+    return server
+
+
 def may_serve_another_task(chat: Reply) -> bool:
     """Whether a chat request failed as it does on an embedding or reranking server."""
     return chat.status in (400, 404, 405, 501) or (chat.status == 500 and "logits" in chat.error)

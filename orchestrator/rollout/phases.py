@@ -19,6 +19,7 @@ from orchestrator.records.store import Record
 from orchestrator.records.team import load_team, save_team
 from orchestrator.rollout import access, aftercare, fast_load, intent, intruders
 from orchestrator.rollout.control import Control, Interrupted
+from orchestrator.rollout.drain import drain
 from orchestrator.rollout.evict import evict, listed_stops, stop_listed
 from orchestrator.rollout.first_cause import before_a_repair, first_to_end
 from orchestrator.rollout.launch import launch
@@ -61,6 +62,7 @@ class Rollout:
             if prepared.unchanged:
                 self._adopt(prepared)
             else:
+                self._drain(prepared)
                 self._evict(prepared)
                 self._launch(prepared)
             outcome = self._verify(prepared)
@@ -111,6 +113,11 @@ class Rollout:
                 self._stopped_beside = listed
             except OrchestrateError as error:
                 self._noticed.append(Finding.from_error(error).model_copy(update={"severity": "warning"}))
+
+    def _drain(self, prepared: Prepared) -> None:
+        """The intent has not changed yet, so a `cancel` here leaves the old ranks serving."""
+        self._noticed += drain(prepared.context, prepared.assessment, self.journal, self._control.halt)
+        self._control.stop_if_requested()
 
     def _evict(self, prepared: Prepared) -> None:
         context, assessment = prepared.context, prepared.assessment

@@ -77,6 +77,7 @@ def in_group(pid, group):
 @pytest.mark.parametrize("engine", PARSERS)
 def test_a_healthy_engine_is_ready_until_it_is_frozen(engine, tmp_path):
     caps = {"enable-strict-thinking": True} if engine == "sglang" else {}
+    open_route = ["warning route_without_key"] * (engine == "vllm")
     with serving(engine, tmp_path, PARSERS[engine] | caps | {"api-key": KEY}) as server:
         readiness = orchestrator.probe(
             URL,
@@ -91,13 +92,14 @@ def test_a_healthy_engine_is_ready_until_it_is_frozen(engine, tmp_path):
             long_prompt=400,
             min_tokens_per_second=0.01,
         )
-        assert (readiness.verdict, readiness.engine, found(readiness)) == ("ready", engine, [])
+        assert (readiness.verdict, readiness.engine, found(readiness)) == ("ready", engine, open_route)
         assert found(orchestrator.probe(URL, api_key="another")) == ["error unauthorized"]
         assert found(orchestrator.probe(URL, api_key=KEY, model="glm")) == ["error wrong_model"]
-        assert found(orchestrator.probe(URL, api_key=KEY, thinking="off")) == ["error thinking_default_wrong"]
+        thinking = orchestrator.probe(URL, api_key=KEY, thinking="off")
+        assert found(thinking) == ["error thinking_default_wrong", *open_route]
         if engine != "llamacpp":  # It takes any value.
             rejected = orchestrator.probe(URL, api_key=KEY, sampling={"top_k": 5, "top_p": 7})
-            assert found(rejected) == ["error request_rejected"]
+            assert found(rejected) == ["error request_rejected", *open_route]
             assert "rejects `top_p`." in rejected.findings[0].message
         assert take_pulse(URL, "toy", KEY, 120).generated
 

@@ -10,7 +10,10 @@ def test_what_an_exposed_ray_deployment_guards_and_what_it_does_not(clean_lab):
     lab, key = clean_lab, "lab-key-16180"
     lab.inventory(api_key="LAB_KEY")
     lab.recipe("chat", "vllm-ray")
-    assert "exposed_without_key" not in codes(up(lab, env={"LAB_KEY": key}), "warning")
+    warnings = codes(up(lab, env={"LAB_KEY": key}), "warning")
+    assert "exposed_without_key" not in warnings and "route_without_key" in warnings
+    (deployment,) = run_json(lab, "status")["deployments"]
+    assert deployment["load"] == {"running": 0, "waiting": 0, "kv_use": 0, "tokens_per_second": 0}
 
     def status(path, *options):
         body = json.dumps({"model": recipes.MODEL, "prompt": "Hello", "max_tokens": 1})

@@ -95,7 +95,7 @@ class Simulator(ThreadingHTTPServer):
         listing = {"data": [{"id": model, "owned_by": engine, "max_model_len": context}]}
         self.routes = {"/v1/models": lambda body: Raw(listing), **routes}
         self.url = f"http://127.0.0.1:{self.server_port}"
-        self.asked = []
+        self.asked, self.unguarded = [], ()
         self.lock = threading.Lock()
         self.stopped = threading.Event()
 
@@ -151,7 +151,8 @@ class Simulator(ThreadingHTTPServer):
 class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "null")
-        refused = self.server.key and self.headers.get("Authorization") != f"Bearer {self.server.key}"
+        guarded = self.server.key and self.path not in self.server.unguarded
+        refused = guarded and self.headers.get("Authorization") != f"Bearer {self.server.key}"
         raw = Raw({"error": "Unauthorized"}, 401) if refused else self.server.answer(self.path, body)
         content = json.dumps(raw.body) if isinstance(raw.body, dict | list) else raw.body
         content = content.encode() if isinstance(content, str) else content

@@ -43,8 +43,14 @@ def key(probe: Probe, task: str | None) -> str:
     run = probe.run
     stranger = Client(run.client.url, None, run.client.cancelled)
     path, body = TINY_REQUESTS[task or "chat"]
-    reply = probe.record(stranger.fetch(path, {"model": run.server.model, **body}, timeout=run.expected.token_timeout))
+    body = {"model": run.server.model, **body}
+    reply = probe.record(stranger.fetch(path, body, timeout=run.expected.token_timeout))
     if reply.status in (401, 403):
+        for route in run.server.api.unguarded_routes:
+            other = probe.record(stranger.fetch(route, body, timeout=run.expected.token_timeout))
+            if other.status == 200 and not other.failure:
+                probe.note(Fault("route_without_key", f"{route} runs the model without the key.", other), "warning")
+                return f"A request without the key is refused, but not on {route}."
         return "A request without the key is refused."
     if reply.status is None and (fault := transport_fault(reply)):
         raise Fault("server_busy", "A request without the key was neither refused nor answered.", fault.reply)

@@ -1,0 +1,74 @@
+"""A server's load, from each engine's metrics; and routes that the key does not cover."""
+
+import itertools
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from orchestrator.readiness import Traffic, measure_traffic, read_traffic, traffic
+from tests.readiness.simulator import Raw, found, simulate
+
+VLLM = """\
+# HELP vllm:num_requests_running Number of requests in model execution batches.
+vllm:num_requests_running{engine="0",model_name="a } b"} 2.0
+vllm:num_requests_running{engine="1",model_name="a } b"} 1.0
+vllm:num_requests_waiting{engine="0",model_name="a } b"} 4.0
+vllm:num_requests_waiting_by_reason{engine="1",reason="capacity"} 4.0
+vllm:kv_cache_usage_perc{engine="0"} 0.25
+vllm:kv_cache_usage_perc{engine="1"} 1e-05
+vllm:generation_tokens_total{engine="0"} COUNT.0
+"""
+SGLANG = """\
+sglang:num_running_reqs{priority="",tp_rank="0"} 3.0
+sglang:num_running_reqs{priority="",tp_rank="1"} 3.0
+sglang:num_running_reqs{priority="7",tp_rank="0"} 1.0
+sglang:num_queue_reqs{priority="",tp_rank="0"} 4.0
+sglang:token_usage{tp_rank="0"} 0.25
+sglang:realtime_tokens_total{mode="decode"} COUNT.0
+sglang:realtime_tokens_total{mode="prefill_compute"} COUNT000.0
+"""
+LLAMACPP = "llamacpp:requests_processing 3\nllamacpp:requests_deferred 4\n"
+
+
+@pytest.mark.parametrize(("metrics", "kv_use"), [(VLLM, 0.25), (SGLANG, 0.25), (LLAMACPP, None)], ids=range(3))
+def test_each_engines_load(metrics, kv_use, monkeypatch):
+    counter, slot, clock = itertools.count(100, 60), itertools.count(100, 60), itertools.count(0, 2)
+    fake_time = type("Time", (), {"monotonic": lambda: next(clock), "sleep": lambda _: None})
+    monkeypatch.setattr(traffic, "time", fake_time)
+    routes = {
+        "/metrics": lambda _: Raw(metrics.replace("COUNT", str(next(counter)))),
+        "/slots": lambda _: Raw([{"id": 0}, {"id_task": 7, "next_token": [{"n_decoded": next(slot)}]}]),
+    }
+    with simulate(routes=routes, key="k") as server:
+        assert measure_traffic(server.url, "k", 2) == Traffic(running=3, waiting=4, kv_use=kv_use, tokens_per_second=30)
+        assert not server.asked
+
+
+def test_an_idle_server_is_not_timed_and_a_missing_counter_is_unknown():
+    with simulate(routes={"/metrics": lambda _: Raw("llamacpp:requests_processing 0\n")}) as server:
+        assert measure_traffic(server.url, None, 3600) == Traffic(running=0, tokens_per_second=0)
+    with simulate(routes={"/metrics": lambda _: Raw(LLAMACPP)}) as server:
+        assert measure_traffic(server.url, None, 0) == Traffic(running=3, waiting=4)
+
+
+@pytest.mark.parametrize("raw", [Raw(VLLM, 500), Raw({"a": 1}), Raw("vllm:num_requests_running NaN\n"), Raw("<p>")])
+def test_anything_else_is_unknown(raw):
+    with simulate(routes={"/metrics": lambda _: raw}) as server:
+        assert read_traffic(server.url, None, 5) == measure_traffic(server.url, None, 3600) == Traffic()
+
+
+@given(st.floats(0, 1e15).filter(lambda value: value > 1e-30), st.text(st.characters(exclude_characters="\n")))
+def test_a_sample_is_read_whatever_its_labels(value, label):
+    assert list(traffic.samples(f'm_other 1\nm{{name="{label}"}} {value!r}\n', "m", "engine").values()) == [value]
+
+
+def test_a_route_that_generates_without_the_key_is_a_warning():
+    with simulate(key="k") as server:
+        assert found(server.probe(api_key="k")) == []
+        server.unguarded = ("/invocations",)
+        assert found(server.probe(api_key="k")) == []
+        server.routes["/invocations"] = lambda body: server.answer("/v1/chat/completions", body)
+        readiness = server.probe(api_key="k")
+    assert (readiness.verdict, found(readiness)) == ("ready", ["warning route_without_key"])
+    assert "/invocations" in readiness.findings[0].curl and "Bearer" not in readiness.findings[0].curl
