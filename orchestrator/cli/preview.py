@@ -56,7 +56,7 @@ def _plan_lines(planned: Plan) -> Iterator[str]:
         yield "The running ranks already match, so `up` would only probe them."
     if planned.loader:
         yield f"load  {planned.loader}"
-    yield from (f"stop  {stop.node}: {stop.kind} {stop.name} ({stop.reason})" for stop in planned.stops)
+    yield from (f"stop  {stop.node}: {stop.kind} {stop.name}: {stop.reason}" for stop in planned.stops)
     yield from (f"needs {model.kind} {model.name} ({model.how})" for model in planned.models)
     for copy in planned.copies:
         size = f", {gib(copy.size)}" if copy.size else ""

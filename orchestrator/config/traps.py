@@ -99,7 +99,9 @@ def _env(recipe: Recipe, env: dict[str, str], path: KeyPath) -> Iterator[Problem
     for name in filter(env.get, env):
         if name in recipe.server.thinking_variables:
             message = f"{name} reaches neither chat templates nor the reasoning parser: it does nothing, or leaks."
-            fix = "Set `default-chat-template-kwargs` in `args`, or patch an engine that lacks that flag."
+            family, thinks = family_of(recipe.model), env[name].lower() not in ("0", "false", "no", "off")
+            line = f"default-chat-template-kwargs: {json.dumps(family.on if thinks else family.off)}"
+            fix = f"Add `{line}` to `args`, or patch an engine that lacks that flag."
             yield Problem((*path, name), message, fix, "default_thinking_env")
         elif (_PER_NODE.fullmatch(name) or name == recipe.server.address_variable) and recipe.node_count > 1:
             message = f"{name} can differ from node to node, and this gives every node the same."

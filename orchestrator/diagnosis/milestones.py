@@ -65,6 +65,7 @@ _TABLE: tuple[tuple[str, Stage, str], ...] = (
     ("Loading safetensors using ... loader: <n>%", "loading weights", "{}%"),
     ("Loading weights took", "loading weights", "read"),
     ("Model loading took", "sizing the cache", "profiling"),
+    ("Explicitly set ... GiB for KV cache", "sizing the cache", ""),
     ("for vLLM's torch.compile", "compiling", ""),
     ("Dynamo bytecode transform time", "compiling", ""),
     ("torch.compile took", "sizing the cache", "profiling"),

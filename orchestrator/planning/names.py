@@ -1,6 +1,7 @@
 """The model names that clients of a replaced server send, and that the new one would answer with 404. No I/O."""
 
 import itertools
+import json
 from collections.abc import Iterator, Sequence
 
 from orchestrator.config.spec import Spec
@@ -21,7 +22,8 @@ def dropped_names(spec: Spec, rank: Rank, facts: Facts) -> Iterator[Finding]:
     kept = _names(engine, rank.command)
     if gone := [name for name in dict.fromkeys(_served_at(facts, port)) if name not in kept]:
         message = f"Clients that ask port {port} for {' or '.join(gone)} will get 404: {spec.name} has other names."
-        fix = f"To keep them working, list that under `{engine.name_flag}` in `args` too, after {kept[0]}."
+        names = json.dumps([*kept, *gone], ensure_ascii=False)
+        fix = f"To keep them working, add `{engine.name_flag}: {names}` to `args`."
         yield Finding(code="name_dropped", severity="warning", message=message, fix=fix, node=rank.node)
 
 

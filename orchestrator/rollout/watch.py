@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Self
 
-from orchestrator.diagnosis.milestones import newest_milestones
+from orchestrator.diagnosis.milestones import Milestone, newest_milestones
 from orchestrator.errors import OrchestrateError
 from orchestrator.nodes import runtimes
 from orchestrator.nodes.facts import Facts
@@ -24,6 +24,7 @@ from orchestrator.text import Redactor
 from orchestrator.waiting import poll
 
 _LINK_CHECK_SECONDS = 3
+_ALL_HAVE_LOADED = ("warming up", "serving")
 
 
 class Watch:
@@ -132,7 +133,12 @@ class Watch:
     def _note_progress(self, rank: Rank, block: str) -> None:
         nodes = {node.interconnect: node.name for node in self.context.spec.nodes}
         at = {address: one.name for address, node in nodes.items() for one in self.ranks if one.node == node}
-        for name, reached in newest_milestones(block, lambda address: at.get(address, rank.name)).items():
+        found = newest_milestones(block, lambda address: at.get(address, rank.name))
+        if rank.role == "head" and (own := found.get(rank.name)) and own.stage in _ALL_HAVE_LOADED:
+            # Workers say less than the head, and their last stage would otherwise seem to go on.
+            behind = [name for name, text in self.reached.items() if not text.startswith(_ALL_HAVE_LOADED)]
+            found |= {name: Milestone(own.stage) for name in behind if name != rank.name}
+        for name, reached in found.items():
             if (text := f"{reached.stage} {reached.detail}".strip()) != self.reached[name]:
                 self.reached[name] = text
                 if self.show_progress:

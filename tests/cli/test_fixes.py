@@ -6,6 +6,7 @@ import shlex
 from types import SimpleNamespace
 
 import pytest
+import yaml
 
 from orchestrator.engines import families, llamacpp, sglang, vllm
 from orchestrator.findings import errors_in
@@ -60,3 +61,15 @@ def test_the_setting_for_a_model_that_does_not_fit_beside_another_cures_it():
 
     (finding,) = refusals("0.8")
     assert finding.code == "memory_wont_fit" and not refusals(settings_in(finding.fix)[1].partition("=")[2])
+
+
+def test_the_line_in_a_fix_for_a_dropped_name_cures_it():
+    host = Host()
+    host.container("old", "vllm serve /x --served-model-name a:b --port 8000")
+
+    def fixes(args):
+        findings = assess(spec_for(args=args), {"a": host.facts()}, 1).plan.findings
+        return [finding.fix for finding in findings if finding.code == "name_dropped"]
+
+    (fix,) = fixes({})
+    assert not fixes(yaml.safe_load(fix.split("`")[1]))
