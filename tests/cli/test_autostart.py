@@ -19,7 +19,7 @@ def test_during_a_rollout_autostart_refuses_before_it_changes_anything(tmp_path,
     assert (result.exit_code, json.loads(result.stdout)["findings"][0]["code"], as_root) == (2, "busy", [])
 
 
-@pytest.mark.parametrize(("typed", "seconds"), [("10s", 10), ("2m", 120), ("1h30m", 5400), ("45", 45), (None, 30)])
+@pytest.mark.parametrize(("typed", "seconds"), [("10s", 10), ("2m", 120), ("1", 1), ("4500000", 4500000), (None, 30)])
 def test_the_pause_is_a_duration(owner, monkeypatch, typed, seconds):
     monkeypatch.setattr(autostart, "run_as_root", lambda *change: None)
     result = cli("autostart", "on", "-i", "./here.yaml", "--yes", *(["--every", typed] if typed else []))

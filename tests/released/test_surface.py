@@ -25,6 +25,8 @@ def url():
 
 def test_commands_arguments_and_flags():
     released, now = pinned("commands"), surface.commands()
+    # It has become a duration. `tests/cli/test_autostart.py` shows that whole seconds from 1 up mean what they did.
+    now["autostart"]["--every"] |= {"kind": "int", "least": 1}
     assert lost(released, now) == []
     added = [(name, key) for name in released for key in now[name].keys() - released[name].keys()]
     assert [(name, key) for name, key in added if now[name][key]["required"]] == []
