@@ -179,6 +179,10 @@ def test_what_a_script_leaves_open_is_refused_and_the_fix_settles_it(text, said,
         ("a.sh", "docker run --env-file x.env vllm/vllm-openai m", "reads x.env, which is not here"),
         ("a.sh", "docker run -v /x:/x img bash /x/serve.sh", "reads /x/serve.sh, which is not here"),
         ("a.sh", "sglang serve --model-path a/b --disaggregation-mode decode", "`--disaggregation-mode` cannot be"),
+        ("a.sh", "vllm serve --config a/b.yaml", "names no model"),
+        ("a.sh", "docker run -i img bash <<'E'\n\nvllm serve $M\nE", "a.sh:3: `M` has no value"),
+        ("a.yaml", "services:\n a:\n  command:\n  - sh\n  - -c\n  - |\n   :\n   vllm serve $$M", "a.yaml:8: `M` has"),
+        ("a.txt", "vllm serve a/b --a <your-size> --b", "`your_size` has no value"),
         ("a.sh", "echo hello", "Nothing here starts a model server"),
         ("a.txt", "vllm serve a/b —port 80", "a long dash"),
         ("a.txt", "vllm serve a/b --name “x”", "a curly quote"),
@@ -195,11 +199,11 @@ def test_keys_become_secrets_by_name():
     write(".env", "HF_TOKEN=hf_hunter2\n")
     recipe, said = script("""
         export $(grep -v '^#' .env | xargs)
-        docker run -e HF_TOKEN -e DB_PASSWORD=hunter2 -e MAX_TOKEN=9 img bash -c '
+        docker run -e HF_TOKEN -e DB_PASSWORD=hunter2 -e MAX_TOKEN=9 -e P=http://me:hunter2@x img bash -c '
           hf auth login --token $HF_TOKEN
           vllm serve a/b --api-key hunter2'
     """)
-    assert (recipe.secrets, recipe.env) == (("HF_TOKEN", "DB_PASSWORD"), {"MAX_TOKEN": "9"})
+    assert (recipe.secrets, recipe.env) == (("HF_TOKEN", "DB_PASSWORD", "P"), {"MAX_TOKEN": "9"})
     assert recipe.before == ("hf auth login --token $HF_TOKEN",)
     assert "hunter2" not in Path("out/mine.yaml").read_text() + said and "`api_key: " in said
 
@@ -238,19 +242,19 @@ def test_what_the_container_works_out_is_worked_out_by_the_planned_entry_too(hom
         N=2; OTHER=$(false)
         if [ -n "$FIX" ]; then cp "$FIX" copy$N; fi
         export THREADS=$(expr $N + 1) EMPTY=
-        hf download a/b; pkill vllm
+        hf download a/b; pkill vllm; export N=5
         vllm serve a/b
     """
     write("found/patch", "patched")
-    Path(write("bin/vllm", "#!/bin/sh\necho $THREADS ${EMPTY-unset}; cat copy2")).chmod(0o755)
+    Path(write("bin/vllm", "#!/bin/sh\necho $THREADS $N ${EMPTY-unset}; cat copy2")).chmod(0o755)
     recipe, _ = script(f"docker run -i img bash <<'END'\n{inner}\nEND".encode())
     assert not [word for word in ("OTHER", "download", "pkill") if word in str(recipe.before)]
     for name, text in (plan("out/mine.yaml")["ranks"][0]["files"] | {"guard.sh": ""}).items():
         write(name, text.encode())
     done = subprocess.run(
-        ["bash", home / "entry.sh"], env={"PATH": f"bin:{os.defpath}"}, capture_output=True, text=True
+        ["bash", home / "entry.sh"], env={"PATH": f"bin:{os.defpath}"} | recipe.env, capture_output=True, text=True
     )
-    assert done.stdout.endswith("3\npatched")
+    assert done.stdout.endswith("3 5\npatched")
 
 
 @pytest.mark.parametrize("holder", ["sleep infinity", "tail -f /dev/null", "bash", "jupyter lab", "sh -c 'sshd -D'"])
@@ -263,6 +267,15 @@ def test_a_unit_is_followed_through_its_script_to_a_compose_file():
     write("go.sh", 'cd "$(dirname "$0")"; export M=acme/$SIZE; docker compose up a')
     unit = write("a.service", "[Service]\nEnvironment=SIZE=big\nExecStart=/opt/llm/go.sh")
     assert imported(unit)[0].model == "acme/big"
+
+
+def test_steps_that_are_piped_into_a_container_and_a_model_after_a_switch():
+    recipe, _ = script("""
+        docker run -d --name a img sleep 1d
+        echo pip install x | docker exec -i a sh
+        docker exec a vllm serve --trust-remote-code a/b --port 81
+    """)
+    assert (recipe.model, recipe.port, recipe.before) == ("a/b", 81, ("sh <<< 'pip install x\n'",))
 
 
 def test_no_file_outside_the_folder_is_read():

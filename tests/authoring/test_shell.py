@@ -114,6 +114,30 @@ def test_words_expand_as_in_bash(words):
     assert by_us(SETTINGS + words + "\n") == by_bash(SETTINGS + words + "\n")
 
 
+STATEMENTS = ["A=1", "A=1 B=2", "B='x y' A=2", "L=(1 2)", "export E=$A", ": # c", "# c", "A+=1", "docker $A $B ${L[@]}"]
+STATEMENTS += [
+    "E=1 docker \\\n a 2>&1",
+    "docker <<E\nx\nE\n:",
+    "[ $A = 1 ] || A=2",
+    "[[ $B ]] && B=",
+    "((A > 1)) || A=3",
+]
+BLOCKS = ["{}\n{}", "{}\n\n{}", "if [ $A = 1 ]; then :\n{}\nelse :\n{}\nfi", "for A in 1 2; do :\n{}\n{}\ndone"]
+BLOCKS += ["{{ :\n{}\n}}; {}", "g() {{ :\n{}\n}}\ng\n{}", "(:\n{}\n); {}", "case $A in 1) {}\n;; *) {}\nesac"]
+
+
+@given(
+    st.recursive(
+        st.sampled_from(STATEMENTS),
+        lambda inner: st.builds(str.format, st.sampled_from(BLOCKS), inner, inner),
+        max_leaves=5,
+    )
+)
+def test_statements_run_as_in_bash(text):
+    text = f"A=1 B=0; L=()\n{text}\ndocker $A $B"
+    assert by_us(text) == by_bash(text)
+
+
 TOKENS = [
     *"\n\n;&|()<>'\"`\\${}#=~[]% ",
     "$(",

@@ -79,11 +79,11 @@ IDLE = (
 )
 
 
-def adopt(lab, name):
+def adopt(lab, name, *options):
     """Imports what runs, replaces it, and asks as its clients did."""
     wait_for(lambda: answers(lab, 30000, "/models/toy"), "the server that was started by hand", 600)
     result = run_json(lab, "import", "--running", name, "-o", "recipes/mine.yaml")
-    report = up(lab, "mine")
+    report = up(lab, "mine", *options)
     assert {stop["node"] for stop in report["stopped"]} == {"spark-a", "spark-b"}
     assert [list(containers(node)) for node in lab.nodes] == [[f"orchestrate-mine-{node.name}"] for node in lab.nodes]
     assert answers(lab, 30000, "/models/toy")
@@ -141,5 +141,5 @@ def test_ray_and_vllm_started_through_docker_exec_are_imported_and_replaced(lab)
     flags = "-tp 2 --distributed-executor-backend ray --enforce-eager --dtype float32 --gpu-memory-utilization 0.8"
     serve = f"vllm serve /models/toy --port 30000 {flags} --reasoning-parser qwen3"
     lab.head.run(f"docker exec -d -e VLLM_NO_USAGE_STATS=1 vllm bash -c '{serve} >/tmp/log 2>&1'")
-    recipe = adopt(lab, "vllm")
+    recipe = adopt(lab, "vllm", "--set", "ray.object_store=256MiB")
     assert (recipe["ray"], recipe["nodes"], recipe["port"], recipe["model"]) == (True, 2, 30000, "/srv/models/toy")

@@ -77,6 +77,9 @@ class Project:
         self._folder = posixpath.dirname(first)
         self._outer = {"HOME": HOME, "PWD": self._folder, **reading.given, **outer}
         self._variables: dict[str, str] = {}
+        self._blocks: dict[str, str] = {}
+        """Where the text of a `|` block starts, by where the `|` is."""
+        self._where = reading.files.label(first)
         tree: Tree = Map()
         for path, text in texts.items():
             tree = _merged(tree, self._document(path, text))
@@ -87,10 +90,13 @@ class Project:
         name = self._variables.get("COMPOSE_PROJECT_NAME") or self._text(_under(tree, "name"))
         self._name = name or re.sub(r"[^a-z0-9_-]", "", posixpath.basename(self._folder).lower()).lstrip("_-")
         if _under(tree, "include"):
-            reading.remarks.append((label, "The files under `include` were not read; import the one that you need."))
+            reading.remarks.append("The files under `include` were not read; import the one that you need.")
 
     def _document(self, path: str, text: str) -> Map:
-        return parse_document(text, self._reading.files.label(path))
+        label = self._reading.files.label(path)
+        lines = enumerate(text.split("\n"), start=1)
+        self._blocks |= {f"{label}:{at}": f"{label}:{at + 1}" for at, line in lines if re.search(r"\|-? *$", line)}
+        return parse_document(text, label)
 
     def _env_file(self, written: str, where: str, *, required: bool) -> dict[str, str]:
         files = self._reading.files
@@ -107,9 +113,10 @@ class Project:
         if not isinstance(tree, Text):
             raise bad_file(self._where, "A list or a map stands where compose takes text.", "Write one value.")
         self._reading.spend(tree.where, len(tree))
-        return interpolated(tree, tree.where, self._variables.get, self._reading.assumed)
-
-    _where = ""
+        text = interpolated(tree, tree.where, self._variables.get, self._reading.assumed)
+        if tree.where in self._blocks:
+            self._reading.origins[text] = self._blocks[tree.where]
+        return text
 
     def boxes(self) -> dict[str, tuple[Box, dict[str, str]]]:
         """By service, each with the variables that were taken to be unset for it."""

@@ -74,7 +74,7 @@ def import_file(
     if "PWD" not in given and folder not in ("~", "/") and folder.lstrip("~") in str(draft.keys):
         message = f"Relative paths were taken from {folder}, where the file is."
         draft.note("import_unresolved", message, "If it is elsewhere on the nodes, give --var PWD=FOLDER.")
-    for _, remark in dict.fromkeys(reading.remarks):
+    for remark in dict.fromkeys(reading.remarks):
         draft.note("import_unresolved", remark)
     if tracer.left_out:
         message = f"These programs run on the node around the launch, and were left out: {', '.join(tracer.left_out)}."

@@ -1,10 +1,12 @@
 """The commands in text from a forum, a README or a terminal. Every line keeps its number."""
 
 import re
+from functools import partial
 
 _FENCE = re.compile(r"\s*(?:```|~~~)\s*(\w*)")
 _SHELL_FENCES = ("", "bash", "sh", "shell", "console", "zsh", "text")
 _PROMPT = re.compile(r"\s*(?:\([\w.-]+\) )?(?:[\w.-]+@[\w.-]+:[^$#\s]*[$#]|[$%❯]) ")
+_PLACEHOLDER = re.compile(r"(?<!<)<([A-Za-z][\w /-]*\w)>", re.ASCII)
 _PROSE = re.compile(
     r"\s*(?:[A-Z][\w'’]*[ ,:.!?]|[A-Z][a-z]+$|[-*>] |\d+[.)] |\*\*|[^\x00-\x7f]|[a-z]+ [a-z ,]+(?:'[a-z]|:$))"
 )
@@ -38,10 +40,16 @@ def commands(text: str) -> str:
             line = ""
         if not quotes and line.lstrip().startswith("#"):
             line = " \\" if continues else ""
-        kept.append(line)
+        kept.append(_PLACEHOLDER.sub(partial(_as_variable, quotes), line))
         last = number if line else last
         quotes = _open_quote(quotes + line)
     return "\n".join(kept)
+
+
+def _as_variable(quotes: str, found: re.Match[str]) -> str:
+    """To bash, `<your-model>` is two redirections, which would swallow the next word."""
+    is_quoted = _open_quote(quotes + found.string[: found.start()])
+    return found[0] if is_quoted else "${" + re.sub(r"\W", "_", found[1]) + "}"
 
 
 def _open_quote(line: str) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Sequence, Set
 from orchestrator.authoring.launch.description import PER_NODE, Launch
 from orchestrator.authoring.launch.programs import base
 from orchestrator.authoring.shell.follow import SETS, Frame, Step
-from orchestrator.authoring.shell.holes import HOME, Hole, holes_in, pieces
+from orchestrator.authoring.shell.holes import HOME, Hole, holes_in, is_known, pieces
 from orchestrator.authoring.shell.variables import SEARCH_PATH, Value, items
 
 # They change nothing. `ray` is here because orchestrate starts Ray itself.
@@ -100,6 +100,11 @@ def before(steps: Sequence[Step], leading: Set[Frame], launch: Launch, start: st
     elif is_lost or folder != launch.folder:
         entries.append(f"cd {as_bash(launch.folder, launch)}")
     launch.env = {name: value for name, value in launch.env.items() if not (name in settled and _is_late(value))}
+    # A step may have set one of the server's variables to an earlier value.
+    reset = {name for frame, _ in kept.values() if frame for name in re.findall(r"\w+", frame.text)}
+    for name in sorted(name for name in reset & set(launch.env) if is_known(launch.env[name])):
+        if any(re.search(rf"\b{name}=|unset .*\b{name}\b", entry) for entry in entries):
+            entries.append(f"export {name}={as_bash(launch.env[name], launch)}")
     return entries
 
 

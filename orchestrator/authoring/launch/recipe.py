@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any
 
 from orchestrator.authoring.community.arguments import Arguments, read_arguments
@@ -23,6 +24,7 @@ from orchestrator.errors import Refusal
 _KEY_VARIABLES = ("VLLM_API_KEY", "LLAMA_API_KEY", "LLAMA_ARG_API_KEY")
 _FROM_ENV = ("model", "hf-repo", "hf-file", "port", "host", "alias")
 _SNAPSHOT = re.compile(r"/models--([\w.-]+?)--([\w.-]+)/snapshots/([0-9a-f]{7,40})/?$")
+_SWITCH = re.compile(r"--(enable|disable|no|trust|enforce)[-_][\w-]+")
 _USUAL_FOLDERS = ("", "/app", "/bin", "/usr/bin", "/usr/local/bin")
 _HUB_TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{30,}")
 _TYPOGRAPHY = re.compile("^[“”‘’–—]|[{:,=][“”‘’]|^\u00a0|\u00a0(-|$)")
@@ -48,7 +50,9 @@ def arguments_of(launch: Launch) -> Arguments:
     if launch.engine == "llamacpp":
         named = {name: launch.env.get(f"LLAMA_ARG_{name.upper().replace('-', '_')}") for name in _FROM_ENV}
         words = [*(f"--{name}={value}" for name, value in named.items() if value), *words]
-    return read_arguments(launch.engine, [Word(word, (word,)) for word in words], "".join(words[-1:]))
+    # vLLM's model may follow a flag that takes no value.
+    late = (word for flag, word in pairwise(words) if _SWITCH.fullmatch(flag) and not word.startswith("-"))
+    return read_arguments(launch.engine, [Word(word, (word,)) for word in words], next(late, "\0"))
 
 
 def is_worker(launch: Launch) -> bool:
@@ -196,7 +200,7 @@ def _engine(draft: Draft) -> str | None:
 def _model(draft: Draft, given: str) -> None:
     launch = draft.launch
     if not given:
-        raise draft.refusal("The server's command names no model.", "Add the model to it.")
+        raise draft.refusal("The server's command names no model.", "Add it there, even if a `--config` file names it.")
     draft.keys["model"] = given
     if not is_known(given):
         return

@@ -108,6 +108,8 @@ def _from_its_start(launch: Launch, box: Box, details: Mapping[str, Any]) -> Non
     tracer.container(box)
     for traced in tracer.launches[:1]:
         launch.before, launch.wrapper, launch.secrets = traced.before, traced.wrapper, traced.secrets
+    if tracer.dead_ends and not tracer.launches:
+        launch.remarks.append("The container starts with a script that was not read. Put its other steps in `before`.")
     usual = ((details["image"] or {}).get("Config") or {}).get("WorkingDir") or "/"
     box.workdir = "" if launch.folder == usual else launch.folder
     changed = (

@@ -30,6 +30,7 @@ _HOUSEKEEPING = preparation.QUIET | {
     "nc",
     "sync",
     "tput",
+    "true",
     "tee",
     ">",
 }
@@ -87,6 +88,7 @@ class Tracer:
             unset = [name for name in self.reading.assumed if name.isidentifier()][-3:]
             fix = "Give what it needs with --var NAME=VALUE, and its first argument with --var 1=VALUE."
             fix += f" It was followed without {', '.join(unset)}." * bool(unset)
+            fix += "".join(f" {remark}" for remark in self.reading.remarks[-1:])
             self.dead_ends.append(bad_file(shell.ended, "The script exits here, with no server started.", fix))
 
     def steps(self, steps: Sequence[Step], site: _Site) -> None:
@@ -169,7 +171,7 @@ class Tracer:
         else:
             return ("/" in words[0] or name.endswith(".sh")) and self._file(words[0], step, arguments, site)
         inner = replace(step, words=tuple(arguments))
-        self._within(step, site, lambda: self.script(text, lambda line: step.where, inner, site, zero))
+        self._within(step, site, lambda: self.script(text, self.reading.place_of(text, step.where), inner, site, zero))
         return True
 
     def _file(self, written: str, step: Step, arguments: list[str], site: _Site) -> bool:
@@ -208,6 +210,8 @@ class Tracer:
                 return
             assert site.box
             env = site.box.env | docker.environment(options, step, self.reading)
+            if user := dict(options).get("user"):
+                site.remarks.append(f"A `docker exec` ran as {shown(user)}; for the server, set `container.user`.")
             folder = dict(options).get("workdir") or start_folder(site.box)
             site.obstacle = next((h.refusal() for n, v in options if not n for h in holes_in(v)), site.obstacle)
             self._inside(Step(tuple(rest[1:]), step.where, env, folder, step.input, (), step.captured), site)
@@ -270,12 +274,15 @@ class Tracer:
             site.remarks.append(f"The container's own command, {shown(last.words[0])}, was left out.")
         site.leading |= {step.frames[0] for step in site.done if step.frames}
         site.leading |= {frame for step in site.done for frame in step.frames[:-1] if frame.joins}
+        ends = len(self.dead_ends)
         holes = holes_in("".join([box.image, *words[:1]]))
         if obstacle := box.obstacle or (holes[0].refusal() if holes else None):
             self.dead_ends.append(obstacle)
         elif box.entrypoint is None and (not words or words[0].startswith("-")) and (box.gpus or words):
             fix = "Give it with --var ENTRYPOINT=COMMAND, or import the server with --running while it runs."
             self.dead_ends.append(bad_file(box.where, f"Only the image {box.image} knows what it starts.", fix))
+        for end in self.dead_ends[ends:] if box.gpus else ():
+            self.reading.remarks.append(f"Another container takes the GPU, and was not read. {end.message}")
 
     def _launch(self, call: Call, step: Step, site: _Site) -> None:
         env = {name: concealed(name, value, step.where) for name, value in step.env.items()}

@@ -75,6 +75,9 @@ def steps_of(path: Path, text: str, reading: Reading) -> list[Step]:
         if ":" not in marks:
             words = [result for word in words for result in _expanded(word, env, where, reading)]
         steps.append(Step(tuple(words), where, env, HOME if folder == "~" else folder))
+    own = [key for key in settings if re.match("User|Limit|Memory|CPU|Nice", key)]
+    if own and not any("docker" in " ".join(step.words) for step in steps):
+        reading.remarks.append(f"These settings of the unit were left out: {', '.join(own)}.")
     return steps
 
 

@@ -35,9 +35,17 @@ class Reading:
     answers: Mapping[str, bool] = field(default_factory=dict)
     """Whether a condition holds, by its line."""
     assumed: dict[str, str] = field(default_factory=dict)
-    remarks: list[tuple[str, str]] = field(default_factory=list)
+    remarks: list[str] = field(default_factory=list)
+    origins: dict[str, str] = field(default_factory=dict)
+    """Where a text of several lines starts, in case a shell is given it."""
     statements: int = 0
     text: int = 0
+
+    def place_of(self, text: str, fallback: str) -> Place:
+        file, _, first = self.origins.get(text, fallback).rpartition(":")
+        if text not in self.origins or not first.isdigit():
+            return lambda line: fallback
+        return lambda line: f"{file}:{int(first) + line - 1}"
 
     def spend(self, where: str, text: int = 0) -> None:
         self.statements, self.text = self.statements + 1, self.text + text
@@ -90,6 +98,7 @@ class Flow(ABC):
         """What it prints. A NUL stands for what a program prints."""
         self.exports_all = False
         self._programs = 0
+        self._piped: tuple[Statement, str] | None = None
         self.ended = ""
         """Where the script certainly exits."""
         self.on_node: Callable[[str], str | None] = lambda path: path
@@ -153,9 +162,10 @@ class Flow(ABC):
     def exists(self, written: str) -> Truth:
         path = self.on_node(self.path(written))
         found = self.reading.files.exists(path) if path else None
+        if found is False and self.variables.inside:
+            return None
         if found is False:
-            remark = f"{shown(written)} is not beside the file, so it was taken not to exist."
-            self.reading.remarks.append((self._where(0).rpartition(":")[0], remark))
+            self.reading.remarks.append(f"{shown(written)} is not beside the file, so it was taken not to exist.")
         return found
 
     def _output_of(self, part: Expansion) -> str:
@@ -254,7 +264,10 @@ class Flow(ABC):
         return negated(self._block(statement, where))
 
     def _pipeline(self, statement: Statement, where: str) -> Truth:
+        printed = len(self.output)
         for one in statement.inner:
+            text, self.output = "".join(self.output[printed:]), self.output[:printed]
+            self._piped = (one, text) if one.opener and "\0" not in text else None
             self._apart(partial(self._run, one))
         return None
 
@@ -402,11 +415,12 @@ class Flow(ABC):
 
     def _streams(self, statement: Statement) -> tuple[str | None, tuple[str, str] | None]:
         """The text on its standard input, and how and where its output goes."""
-        given, written = None, None
+        given, written = self._piped[1] if self._piped and self._piped[0] is statement else None, None
         for one in statement.redirections:
             if one.start in self._script.documents:
                 given = self.expander.text(self._script.document(one.start))
                 given = re.sub(r"(?m)^\t+", "", given) if one.operator == "<<-" else given
+                self.reading.origins[given] = self._where(self._script.documents[one.start].start)
             elif one.operator == "<<<":
                 given = self.expander.text(one.target.parts) + "\n"
             elif one.operator == "<":

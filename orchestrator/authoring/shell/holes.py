@@ -76,6 +76,8 @@ def shown(text: str) -> str:
 
 
 def is_secret(name: str, value: str = "?") -> bool:
+    if re.match(r"\w+://[^/@\s]+:[^/@\s]+@", value):
+        return True
     is_plain = not value or (value.isdigit() and len(value) < 3) or value.startswith(("/", HOME))
     return bool(_SECRET.search(name)) and not _NOT_SECRET.search(name) and not is_plain
 
