@@ -29,4 +29,5 @@ def form_of(path: Path, text: str) -> str | None:
         return "compose"
     if re.search(r"^[ \t]*\[Service\]", text, re.MULTILINE):
         return "unit"
-    return "text" if _COMMAND.search(text) and not (is_yaml and re.search(r"^ +\w+:", text, re.MULTILINE)) else None
+    is_indented_recipe = re.search(r"""[\s{"'](engine|model|command)["']?:\s""", text)
+    return "text" if _COMMAND.search(text) and not is_indented_recipe else None

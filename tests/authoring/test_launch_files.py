@@ -124,6 +124,12 @@ def test_other_commands_say_to_import_it(name):
         assert result.exit_code == 2 and f"`orchestrate import {OWNERS / name} -o " in result.stderr
 
 
+@pytest.mark.parametrize("indent", [None, 2])
+def test_a_recipe_in_json_is_not_taken_for_pasted_text(indent):
+    recipe = {"name": "a", "recipe_version": "2", "model": "a/b", "container": "img", "command": "vllm serve a/b"}
+    assert cli("validate", write("r.yaml", json.dumps(recipe, indent=indent))).exit_code == 0
+
+
 RELAUNCH = """
     IP=$(hostname -I | cut -d' ' -f1)
     docker run -d --name head --network host --gpus all -v /data/models:/models -e VLLM_HOST_IP=$IP img sleep infinity

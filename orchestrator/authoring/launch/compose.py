@@ -8,8 +8,8 @@ from typing import Any
 from orchestrator.authoring.launch.description import Box, Mount
 from orchestrator.authoring.launch.docker import MANAGED, missing_file, mount, passed_on, source_path
 from orchestrator.authoring.launch.envfiles import compose_variables, interpolated
-from orchestrator.authoring.shell.follow import Reading
 from orchestrator.authoring.shell.holes import HOME, concealed, shown
+from orchestrator.authoring.shell.steps import Reading
 from orchestrator.config.document import parse_document
 from orchestrator.config.tree import Map, Text, Tree, as_json, bad_file, is_null, where_is
 from orchestrator.errors import Refusal

@@ -14,8 +14,8 @@ from orchestrator.authoring.launch.description import PER_NODE, Launch
 from orchestrator.authoring.launch.recipe import Draft, draft_of, is_worker
 from orchestrator.authoring.launch.trace import Tracer, with_override
 from orchestrator.authoring.shell.files import Files
-from orchestrator.authoring.shell.follow import Reading, Step, at_lines_of
 from orchestrator.authoring.shell.holes import HOME, holes_in, shown
+from orchestrator.authoring.shell.steps import Reading, Step, at_lines_of
 from orchestrator.config.document import parse, refuse_controls
 from orchestrator.config.load import check_recipe, deployment_name
 from orchestrator.config.tree import Map, bad_file

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 
 from orchestrator.authoring.launch.description import Box, Mount
 from orchestrator.authoring.launch.programs import is_hole
-from orchestrator.authoring.shell.follow import Reading, Step
 from orchestrator.authoring.shell.holes import HOME, Hole, concealed, holes_in, is_secret, shown
+from orchestrator.authoring.shell.steps import Reading, Step
 from orchestrator.config.tree import bad_file
 from orchestrator.errors import Refusal
 

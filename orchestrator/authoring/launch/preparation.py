@@ -6,8 +6,8 @@ from collections.abc import Sequence, Set
 
 from orchestrator.authoring.launch.description import PER_NODE, Launch
 from orchestrator.authoring.launch.programs import base
-from orchestrator.authoring.shell.follow import SETS, Frame, Step
 from orchestrator.authoring.shell.holes import HOME, Hole, holes_in, is_known, pieces
+from orchestrator.authoring.shell.steps import SETS, Frame, Step
 from orchestrator.authoring.shell.variables import SEARCH_PATH, Value, items
 
 # They change nothing. `ray` is here because orchestrate starts Ray itself.

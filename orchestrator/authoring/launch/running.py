@@ -13,8 +13,8 @@ from orchestrator.authoring.launch.programs import engine_call
 from orchestrator.authoring.launch.recipe import draft_of, is_worker
 from orchestrator.authoring.launch.trace import Tracer
 from orchestrator.authoring.shell.files import Files
-from orchestrator.authoring.shell.follow import Reading
 from orchestrator.authoring.shell.holes import concealed
+from orchestrator.authoring.shell.steps import Reading
 from orchestrator.config.load import deployment_name
 from orchestrator.config.tree import bad_file
 

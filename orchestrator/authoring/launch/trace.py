@@ -12,8 +12,8 @@ from orchestrator.authoring.launch.compose import DEFAULT_NAMES, Project
 from orchestrator.authoring.launch.description import Box, Launch
 from orchestrator.authoring.launch.programs import SHELLS, Call, base
 from orchestrator.authoring.shell.builtins import SUCCEED, Shell
-from orchestrator.authoring.shell.follow import SETS, Frame, Place, Reading, Step, at_lines_of, unreadable
 from orchestrator.authoring.shell.holes import HOME, Hole, concealed, holes_in, shown
+from orchestrator.authoring.shell.steps import SETS, Frame, Place, Reading, Step, at_lines_of, unreadable
 from orchestrator.authoring.shell.variables import Variables
 from orchestrator.config.tree import bad_file
 from orchestrator.errors import Refusal

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from orchestrator.authoring.launch.docker import missing_file
 from orchestrator.authoring.launch.envfiles import bindings
-from orchestrator.authoring.shell.follow import Reading, Step
 from orchestrator.authoring.shell.holes import HOME, Hole, concealed, is_secret, shown
+from orchestrator.authoring.shell.steps import Reading, Step
 from orchestrator.config.tree import bad_file
 
 _COMMANDS = ("ExecStartPre", "ExecStart", "ExecStartPost")

@@ -6,8 +6,9 @@ import shlex
 from collections.abc import Sequence
 
 from orchestrator.authoring.shell.conditions import Truth, holds
-from orchestrator.authoring.shell.follow import ASSIGNS, Flow, Leave, at_lines_of
+from orchestrator.authoring.shell.follow import ASSIGNS, Flow, Leave
 from orchestrator.authoring.shell.holes import HOME, is_known, shown
+from orchestrator.authoring.shell.steps import at_lines_of
 from orchestrator.authoring.shell.words import Word
 from orchestrator.config.tree import bad_file
 
@@ -155,6 +156,8 @@ class Shell(Flow):
             fix = f"Put a copy beside the script, or an empty {posixpath.basename(shown(written))} to go without."
             if self.reading.answers.get(where.rpartition(":")[2]) is not False:
                 raise bad_file(where, f"The script reads {shown(written)}, which is not here.", fix, "cannot_import")
+        if not self.variables.inside:
+            self.reading.remarks.append(f"{shown(written)} was not read, so what it sets was taken to be unset.")
         self.record(["source", written], where)
         return True
 
