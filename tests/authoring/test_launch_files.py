@@ -189,6 +189,7 @@ def test_what_a_script_leaves_open_is_refused_and_the_fix_settles_it(text, said,
         ("a.sh", "docker run -i img bash <<'E'\n\nvllm serve $M\nE", "a.sh:3: `M` has no value"),
         ("a.yaml", "services:\n a:\n  command:\n  - sh\n  - -c\n  - |\n   :\n   vllm serve $$M", "a.yaml:8: `M` has"),
         ("a.txt", "vllm serve a/b --a <your-size> --b", "`your_size` has no value"),
+        ("a.sh", "docker run -p 1-2:7999-8000 vllm/vllm-openai a/b", "a range of ports"),
         ("a.sh", "echo hello", "Nothing here starts a model server"),
         ("a.txt", "vllm serve a/b —port 80", "a long dash"),
         ("a.txt", "vllm serve a/b --name “x”", "a curly quote"),
@@ -266,6 +267,19 @@ def test_what_the_container_works_out_is_worked_out_by_the_planned_entry_too(hom
 @pytest.mark.parametrize("holder", ["sleep infinity", "tail -f /dev/null", "bash", "jupyter lab", "sh -c 'sshd -D'"])
 def test_what_holds_a_container_up_does_not_hold_up_the_server(holder):
     assert script(f"docker run -dit --name a img {holder}\ndocker exec a vllm serve a/b")[0].before == ()
+
+
+def test_a_step_keeps_its_condition_and_cannot_fail_by_it():
+    recipe, _ = script("""
+        docker run -d --name a img sh -c '[ -d /p ] && pip install /p; pip install x && sleep infinity'
+        docker exec a vllm serve a/b
+    """)
+    assert recipe.before == ("[ -d /p ] && pip install /p\ntrue", "pip install x")
+
+
+def test_a_script_that_the_script_writes_is_followed_and_named():
+    recipe, said = script("echo 'vllm serve a/b' >/tmp/go.sh; docker run -v /tmp/go.sh:/go.sh img sh /go.sh")
+    assert recipe.model == "a/b" and "The script writes /tmp/go.sh" in said
 
 
 def test_a_unit_is_followed_through_its_script_to_a_compose_file():

@@ -74,6 +74,10 @@ def import_file(
     if "PWD" not in given and folder not in ("~", "/") and folder.lstrip("~") in str(draft.keys):
         message = f"Relative paths were taken from {folder}, where the file is."
         draft.note("import_unresolved", message, "If it is elsewhere on the nodes, give --var PWD=FOLDER.")
+    mounted = [mount.source for mount in launch.box.mounts] if launch.box else launch.arguments
+    if made := [one for one in reading.files.written if any(f"{one}/".startswith(f"{m}/") for m in mounted if m)]:
+        message = f"The script writes {', '.join(made)} on the node, and the recipe does not."
+        draft.note("import_dropped", message, "Keep on every node those that the server reads.")
     for remark in dict.fromkeys(reading.remarks):
         draft.note("import_unresolved", remark)
     if tracer.left_out:

@@ -60,6 +60,10 @@ def _stands_alone(hole: Hole) -> bool:
     return hole.inside and bool(re.fullmatch(r"\$\{[A-Za-z_]\w*\}|\$\((?:[^$]|\$[0-9])*\)", hole.raw))
 
 
+def waits(frame: Frame) -> bool:
+    return bool(_WAITS.search(frame.text))
+
+
 def is_quiet(step: Step) -> bool:
     """orchestrate stages the models itself, and the engine cannot reach the hub."""
     name = base(step.words[0])
@@ -84,7 +88,7 @@ def before(steps: Sequence[Step], leading: Set[Frame], launch: Launch, start: st
     for step in reversed(steps):
         frame = next((frame for frame in step.frames if frame not in leading), None)
         sets = step.words[1] if step.words[0] == SETS and frame else ""
-        if (is_quiet(step) and sets not in needed) or (frame and _WAITS.search(frame.text)):
+        if (is_quiet(step) and sets not in needed) or (frame and waits(frame)):
             continue
         settled.add(sets)
         needed |= {name for name, value in frame.values.items() if _is_late(value)} if frame else set()
@@ -132,4 +136,4 @@ def _statement(frame: Frame, step: Step, launch: Launch, settled: Set[str]) -> s
             raise piece.refusal()
         text += as_bash(str(piece), launch).strip('"') if isinstance(piece, Hole) else piece
     # The original went on whatever a test in it returned.
-    return "\n".join([*lines, text, *["true"] * (frame is not step.frames[-1] and not frame.joins)])
+    return "\n".join([*lines, text, *["true"] * (frame is not step.frames[-1])])

@@ -245,6 +245,8 @@ def _address(draft: Draft, host: str, port: str) -> None:
     if box and box.network != "host":
         published = [["", *text.removesuffix("/tcp").rsplit(":", 2)] for text in box.ports if ":" in text]
         match = next((parts for parts in published if parts[-1] == port), None)
+        if not match and any("-" in parts[-1] for parts in published):
+            raise draft.refusal("The container publishes a range of ports.", f"Publish its port {port} alone.")
         for hole in holes_in(match[-2] if match else "".join(box.ports)):
             raise hole.refusal()
         if match and match[-2]:
@@ -274,8 +276,8 @@ def _custom(draft: Draft) -> str | None:
         if flag in MODEL_FLAGS:
             found["model"] = value if joined else "".join(rest[:1])
         words.append(flag + joined + value)
-    if "port" not in found and "trtllm-serve" in map(posixpath.basename, launch.program):
-        words += ["--port", "{port}"]
+    if "trtllm-serve" in map(posixpath.basename, launch.program):
+        words += [word for name in ("host", "port") if name not in found for word in (f"--{name}", f"{{{name}}}")]
     _model(draft, found.get("model") or next((word for word in words[:1] if word[:1] != "-"), ""))
     _address(draft, found.get("host", "127.0.0.1"), found.get("port", "8000"))
     keys["command"] = [*launch.program, *words]

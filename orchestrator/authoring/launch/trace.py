@@ -270,10 +270,11 @@ class Tracer:
         site.done = [step for step in site.done if step.words[0] != SETS]
         last = site.done[-1] if site.done else None
         if last and base(last.words[0]) not in preparation.QUIET | SUCCEED:
-            site.done.pop()
+            site.leading |= set(site.done.pop().frames)
             site.remarks.append(f"The container's own command, {shown(last.words[0])}, was left out.")
         site.leading |= {step.frames[0] for step in site.done if step.frames}
-        site.leading |= {frame for step in site.done for frame in step.frames[:-1] if frame.joins}
+        holding = [step.frames[1] for step in site.done if step.frames[1:] and preparation.waits(step.frames[1])]
+        site.leading |= {frame for frame in holding if not frame.text.startswith(("while", "until", "if"))}
         ends = len(self.dead_ends)
         holes = holes_in("".join([box.image, *words[:1]]))
         if obstacle := box.obstacle or (holes[0].refusal() if holes else None):

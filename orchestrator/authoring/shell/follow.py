@@ -187,8 +187,7 @@ class Flow(ABC):
         functions = tuple(defined.values()) if set(re.findall(r"[\w.-]+", text)) & set(defined) else ()
         names = re.findall(r"\$\{?[#!]?([A-Za-z_]\w*)", " ".join([text, *functions]))
         values = {name: self.variables.values[name] for name in names if name in self.variables.values}
-        joins = statement.kind == "chain" and all(one.opener != "||" for one in statement.inner)
-        return Frame(text, values, functions, joins)
+        return Frame(text, values, functions)
 
     def _block(self, statement: Statement, where: str) -> Truth:
         status: Truth = True

@@ -49,8 +49,6 @@ class Frame:
     text: str
     values: dict[str, Value]
     functions: tuple[str, ...]
-    joins: bool = False
-    """It only runs its statements in turn, for as long as they succeed."""
 
 
 @dataclass(frozen=True)
