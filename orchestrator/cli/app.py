@@ -37,6 +37,7 @@ TASKS = {
     },
     "Watch and test": {
         "status": ("status:status", "Show what runs, and what the probes last made of it."),
+        "connect": ("connect:connect", "Print the settings for a client, such as Claude Code or Codex."),
         "logs": ("logs:logs", "Print every rank's log."),
         "check": ("check:check", "Probe what runs again, and record the result."),
         "probe": ("probe:probe", "Check that any OpenAI-compatible server really works."),

@@ -41,7 +41,7 @@ def with_curls_for_here(head: Head, report: Report) -> Report:
         login = []
     else:
         url = f"http://{authority(inventory.server_host(), port)}"
-    read_key = _key_reader(head, key_file)
+    read_key = key_reader(head, key_file)
 
     def rewritten(finding: Finding) -> Finding:
         return finding.model_copy(update={"curl": finding.curl and curl_from_here(finding.curl, url, read_key, login)})
@@ -70,7 +70,7 @@ def _in_double_quotes(text: str) -> str:
     return re.sub(r'[\\"$`]', r"\\\g<0>", text).replace("!", "\"'!'\"")
 
 
-def _key_reader(head: Head, key_file: str | None) -> str:
+def key_reader(head: Head, key_file: str | None) -> str:
     if key_file is None:
         return f"printenv {head.inventory.api_key or 'ORCHESTRATE_API_KEY'}"
     login, file = ssh_words(head, head.inventory.head), shlex.quote(key_file)
@@ -100,8 +100,12 @@ def how_to_connect(head: Head, report: Report) -> str:
     url, reachable = endpoint_from_here(inventory, node, port)
     if reachable:
         return "" if f"{url}/v1" == report.endpoint else f"This machine reaches it at {url}/v1"
-    tunnel = shlex.join([login[0], "-N", "-L", f"{port}:{authority(inventory.server_host(), port)}", *login[1:]])
+    tunnel = shlex.join(tunnel_words(inventory, login, port))
     return f"{_why_not(inventory, node)} `{tunnel}` brings it to http://127.0.0.1:{port}/v1 here."
+
+
+def tunnel_words(inventory: Inventory, login: list[str], port: int) -> list[str]:
+    return [login[0], "-N", "-L", f"{port}:{authority(inventory.server_host(), port)}", *login[1:]]
 
 
 def _why_not(inventory: Inventory, node: Node) -> str:

@@ -1,0 +1,162 @@
+"""`connect`: a client's settings, for this machine."""
+
+import ipaddress
+import math
+import shlex
+from collections.abc import Iterator
+from typing import Annotated
+from urllib.parse import urlsplit
+from urllib.request import getproxies
+
+import typer
+
+from orchestrator.cli.clients import CLIENTS, Standing, Target, standing
+from orchestrator.cli.connection import at_head
+from orchestrator.cli.options import InventoryOption, Json
+from orchestrator.cli.output import Result, note, print_json, say
+from orchestrator.cli.reach import key_reader, ssh_words, tunnel_words
+from orchestrator.errors import Refusal
+from orchestrator.model import Value
+from orchestrator.operations.endpoints import Endpoint, endpoint
+from orchestrator.remote.head import Head
+from orchestrator.remote.here import endpoint_from_here
+
+_SHORTEST_TIMEOUT = 1800
+ClientArgument = Annotated[
+    str | None, typer.Argument(metavar="[CLIENT]", help=", ".join(CLIENTS), autocompletion=lambda: list(CLIENTS))
+]
+DeploymentOption = Annotated[
+    str | None,
+    typer.Option("-d", "--deployment", metavar="NAME", help="By default, the newest that does not run --alongside."),
+]
+
+
+class ClientSettings(Value):
+    name: str
+    standing: Standing
+    reason: str
+    shell: str
+    file: str
+    content: str
+    notes: tuple[str, ...]
+
+
+class Connection(Result):
+    deployment: str
+    base_url: str
+    model: str
+    key_variable: str | None
+    timeout: int
+    tunnel: str
+    notes: tuple[str, ...]
+    clients: tuple[ClientSettings, ...]
+    other_deployments: tuple[str, ...]
+
+
+def connect(
+    client: ClientArgument = None,
+    deployment: DeploymentOption = None,
+    inventory: InventoryOption = None,
+    as_json: Json = False,
+) -> None:
+    """Without a client, print the address and how each client stands.
+
+    Example: orchestrate connect claude-code
+    """
+    if client is not None and client not in CLIENTS:
+        fix = f"Choose from {', '.join(CLIENTS)}. A deployment's name goes after --deployment."
+        raise Refusal(f"There are no settings for {client}.", fix, code="bad_usage")
+    with at_head(inventory, deployment) as head:
+        found = _connection(head, head.call(endpoint, deployment), [client] if client else list(CLIENTS))
+    if as_json:
+        print_json(found)
+        return
+    for text in found.notes:
+        note(text)
+    if client:
+        _print_settings(found.clients[0])
+    else:
+        say("\n".join(_overview(found)))
+        note("`orchestrate connect CLIENT` prints one client's settings.")
+
+
+def _print_settings(client: ClientSettings) -> None:
+    """Only what is to be pasted goes to stdout, so that it can be evaluated or saved."""
+    for text in (f"{client.name}: {client.standing}. {client.reason}", *client.notes):
+        note(text)
+    if client.file and client.shell:
+        note(f"In the shell that starts {client.name}:\n{client.shell}")
+    note(f"In {client.file}:" if client.file else "In a shell:")
+    say(client.content or client.shell)
+
+
+def _overview(found: Connection) -> Iterator[str]:
+    yield f"{found.deployment}: {found.base_url}"
+    yield f"  model: {found.model}"
+    yield f"  key: {f'${found.key_variable}' if found.key_variable else 'none'}"
+    width = max(map(len, CLIENTS))
+    yield from (f"  {one.name:{width}}  {one.standing:8}  {one.reason}" for one in found.clients)
+
+
+def _connection(head: Head, server: Endpoint, names: list[str]) -> Connection:
+    url, tunnel, advice = _way_there(head, server)
+    timeout = max(_SHORTEST_TIMEOUT, math.ceil(2 * (server.load_seconds or 0)))
+    target = Target(url, server.model, server.key_variable, timeout, server.task, server.context)
+    preamble, clients = list(_preamble(head, server, url)), []
+    for name in names:
+        text, file, notes = CLIENTS[name].settings(target)
+        stands, reason = standing(CLIENTS[name], server.task, server.probed)
+        shell, content = "\n".join(preamble if file else [*preamble, text]), text if file else ""
+        clients.append(
+            ClientSettings(
+                name=name, standing=stands, reason=reason, shell=shell, file=file, content=content, notes=notes
+            )
+        )
+    others = ", ".join(server.others)
+    remarks = {
+        f"This is for {server.deployment}. For {others}, add --deployment with its name.": others,
+        advice: advice,
+        f"The head has no file with the key that {server.deployment} takes, so set {server.key_variable} yourself.": (
+            server.key_variable and not server.key_file
+        ),
+    }
+    return Connection(
+        deployment=server.deployment,
+        base_url=f"{url}/v1",
+        model=server.model,
+        key_variable=server.key_variable,
+        timeout=timeout,
+        tunnel=tunnel,
+        notes=tuple(remark for remark, holds in remarks.items() if holds),
+        clients=tuple(clients),
+        other_deployments=server.others,
+    )
+
+
+def _way_there(head: Head, server: Endpoint) -> tuple[str, str, str]:
+    """The URL to use here, the tunnel that it needs if any, and what to say of that."""
+    # The ranks' own address counts, which a teammate's file may not have.
+    inventory = head.inventory.model_copy(update={"listen": server.listen})
+    if not (node := next((one for one in inventory.nodes if one.name == server.node), None)):
+        message = f"{server.deployment} serves on {server.node}, which your inventory does not have."
+        raise Refusal(message, "Add it, or copy the head's nodes with `init --force`.", code="unknown_node")
+    url, reachable = endpoint_from_here(inventory, node, server.port)
+    login = ssh_words(head, node)
+    tunnel = shlex.join(tunnel_words(inventory, login, server.port)) if login else ""
+    if reachable:
+        return url, "", ""
+    if tunnel and ipaddress.ip_address(server.listen).is_loopback:
+        advice = f"It listens on {node.name}'s loopback. First run this, and leave it running:\n{tunnel}"
+        return f"http://127.0.0.1:{server.port}", tunnel, advice
+    advice = f"Nothing answers at {url} now; `orchestrate status` says whether it runs."
+    return url, "", advice + (f" If it does, `{tunnel}` brings it to 127.0.0.1 here." if tunnel else "")
+
+
+def _preamble(head: Head, server: Endpoint, url: str) -> Iterator[str]:
+    if server.key_variable and server.key_file:
+        # Otherwise ssh would swallow the lines that are pasted after it.
+        yield f'export {server.key_variable}="$( ({key_reader(head, server.key_file)}) </dev/null)"'
+    if getproxies().keys() - {"no"}:
+        # A proxy would be given the key and the prompts.
+        yield f'export no_proxy={shlex.quote(urlsplit(url).hostname or "")}",${{no_proxy:-${{NO_PROXY:-}}}}"'
+        yield 'export NO_PROXY="$no_proxy"'
