@@ -62,7 +62,9 @@ class Inventory(Section):
     api_key: EnvName | None = None
     """The name of the secret that clients must present."""
     webhook: str | None = None
-    """A URL, or the name of a secret that holds one, that hears of relaunches, failures and parking."""
+    """A URL, or the name of a secret that holds one, that hears of outages, relaunches, failures and parking."""
+    heartbeat: str | None = added(None)
+    """A URL, or the name of a secret that holds one, that the timer calls after each look that finds nothing down."""
     evict: Evict = Evict()
     """What to stop without asking."""
     keep: Keep = Keep()
@@ -71,6 +73,15 @@ class Inventory(Section):
     @property
     def head(self) -> Node:
         return self.nodes[0]
+
+    @property
+    def hooks(self) -> dict[str, str]:
+        """By key, each URL or secret's name that the head calls."""
+        return {key: value for key, value in (("webhook", self.webhook), ("heartbeat", self.heartbeat)) if value}
+
+    @property
+    def hook_secrets(self) -> list[str]:
+        return [value for value in self.hooks.values() if "://" not in value]
 
     def server_host(self, name: str | None = None) -> str:
         """Where a client finds the server: one that knows its node by `name`, or else one on that node."""

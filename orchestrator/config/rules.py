@@ -171,8 +171,9 @@ def inventory_problems(inventory: Inventory) -> Iterator[Problem]:
     for place, folder in (*caches.items(), (("models",), inventory.models)):
         if folder is not None and not folder.startswith(("/", "~")):
             yield Problem(place, f"{folder!r} is not a full path.", "Start it with / or ~.")
-    if inventory.webhook is not None and not re.fullmatch(r"https?://\S+|[A-Za-z_]\w*", inventory.webhook, re.ASCII):
-        yield Problem(("webhook",), "`webhook` is neither a URL nor a secret's name.", "Start a URL with https://.")
+    for key, hook in ("webhook", inventory.webhook), ("heartbeat", inventory.heartbeat):
+        if hook is not None and not re.fullmatch(r"https?://\S+|[A-Za-z_]\w*", hook, re.ASCII):
+            yield Problem((key,), f"`{key}` is neither a URL nor a secret's name.", "Start a URL with https://.")
     yield from _nodes(inventory)
 
 

@@ -232,6 +232,8 @@ def _explain(errors: list[ErrorDetails], tree: Map) -> Refusal:
         return bad_file(where, f"The key `{name}` is missing or empty.", f"Add `{steps[-1]}: {example}`.")
     expected = _EXPECTED.get(error["type"]) or re.sub(r"^(Value error,|Input should be) ", "", error["msg"])
     # What was given for a secret's name may be the secret.
-    shown = isinstance(error["input"], str) and not name.startswith(("api_key", "secrets", "webhook", "env"))
+    shown = isinstance(error["input"], str) and not name.startswith(
+        ("api_key", "secrets", "webhook", "heartbeat", "env")
+    )
     given = f"cannot be {error['input'][:80]!r}" if shown else "is not valid"
     return bad_file(where, f"`{name}` {given}.", f"It must be {expected}.")

@@ -40,7 +40,7 @@ def bundle(inventory: Inventory, number: int, users: list[str], hosts: list[str]
         secrets=[
             *_stored_secrets(),
             *_written_secrets(specs),
-            *(one.webhook or "" for one in inventories if _is_url(one)),
+            *(hook for one in inventories for hook in one.hooks.values() if "://" in hook),
         ],
         users=[
             *(name for facts in found for name in (facts.user, Path(facts.home).name)),
@@ -70,10 +70,6 @@ def bundle(inventory: Inventory, number: int, users: list[str], hosts: list[str]
         else:
             texts[hide(name)] = hide(_ends_of(path))
     return texts | {hide(name): json.dumps(hide.of_json(one), indent=1) + "\n" for name, one in documents.items()}
-
-
-def _is_url(inventory: Inventory) -> bool:
-    return "://" in (inventory.webhook or "")
 
 
 def _parsed(text: str) -> Any:

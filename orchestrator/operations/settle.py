@@ -33,10 +33,9 @@ class Settled(NamedTuple):
 
 def secret_names(spec: Spec) -> list[str]:
     """What the head may need for this spec."""
-    webhook = spec.inventory.webhook
     fetches = not spec.recipe.model_is_path or any(named.on_hub for named in other_models(spec.recipe))
     hub = ["HF_TOKEN", "HF_ENDPOINT"] if fetches else []
-    return [*spec.secret_names, *hub, *([webhook] if webhook and "://" not in webhook else [])]
+    return [*spec.secret_names, *hub, *spec.inventory.hook_secrets]
 
 
 def completed_secrets(spec: Spec, given: Mapping[str, str]) -> dict[str, str]:
@@ -47,7 +46,7 @@ def completed_secrets(spec: Spec, given: Mapping[str, str]) -> dict[str, str]:
     held = {
         name: secrets[name]
         for name in missing
-        if name in secrets and name in (*spec.recipe.secrets, spec.inventory.webhook)
+        if name in secrets and name in (*spec.recipe.secrets, *spec.inventory.hook_secrets)
     }
     return held | read_secrets(missing) | dict(given)
 

@@ -171,9 +171,9 @@ class Client:
         return call.reply
 
 
-def post_json(url: str, body: dict[str, Any], timeout: float) -> None:
-    """Deliver to a webhook. Its address is often a secret, so no error repeats it or the server's answer."""
+def deliver(url: str, body: dict[str, Any] | None, timeout: float, what: str = "webhook") -> None:
+    """A GET if there is no body. The address is often a secret, so no error repeats it or the server's answer."""
     reply = Client(url).fetch("", body, timeout=timeout)
     if not 200 <= (reply.status or 0) < 300:
         why = f"answered HTTP {reply.status}" if reply.status else "could not be reached or did not answer"
-        raise OrchestrateError(f"The webhook {why}.", "Check the webhook's address.", code="webhook_failed")
+        raise OrchestrateError(f"The {what} {why}.", f"Check the {what}'s address.", code="webhook_failed")

@@ -17,10 +17,10 @@ from orchestrator.records.lock import Holder, Lock, current_holder
 from orchestrator.records.report import Report, Trigger
 from orchestrator.records.state import Deployment, load_state, update_state
 from orchestrator.records.store import Record, Request, create_record, newest_first, readable
+from orchestrator.records.team import load_team
 from orchestrator.recovery import triage
 from orchestrator.recovery.observe import always_answers, rank_statuses
-from orchestrator.rollout import intent
-from orchestrator.rollout.aftercare import notify
+from orchestrator.rollout import access, alerts, intent
 from orchestrator.rollout.control import Control, listen_for_signals
 from orchestrator.rollout.first_cause import first_to_end
 from orchestrator.rollout.ownership import Seen, instances_in, look_at
@@ -32,13 +32,34 @@ from orchestrator.text import authority, printable
 _PULSE_SECONDS = 30
 
 
-def look_after(name: str, control: Control) -> None:
-    """Looks without the lock, so that people are never kept waiting by a look, and takes it only to act."""
+def look_after(name: str, control: Control) -> bool:
+    """Says whether the look was good. People are never kept waiting by one: it takes the lock only to act."""
     state = load_state()
     deployment, every = state.of(name), state.repair_every or 30
     record = readable(deployment.current or 0)
     spec, secrets = record.spec(), record.secrets()
-    decision = triage.decide(deployment, _look(name, deployment, spec, secrets), spec.recipe.hang_after, every)
+    inventory, newer = access.unattended(spec.inventory, load_team(), record)
+    look = _look(name, deployment, spec, secrets, is_heard=bool(inventory.hooks))
+    decision = triage.decide(deployment, look, spec.recipe.hang_after, every)
+    why_down = triage.why_down(look, decision)
+    # A person's command that began during the look may be what stopped the ranks.
+    if current_holder() or load_state().of(name) != deployment:
+        return False
+    if why_down and not deployment.kept_for_debugging:
+        _complain(alerts.went_down(inventory, secrets | newer, name, why_down, record.number))
+    elif look.pulse and look.pulse.generated:
+        _complain(alerts.is_back(inventory, secrets | newer, name, record.number))
+    _act(name, deployment, record, decision, control)
+    return not why_down and not decision.action
+
+
+def _complain(problem: str | None) -> None:
+    if problem:
+        print(printable(f"not delivered: {problem}"), flush=True)
+
+
+def _act(name: str, deployment: Deployment, record: Record, decision: triage.Decision, control: Control) -> None:
+    spec, secrets = record.spec(), record.secrets()
     if not decision.action and deployment == deployment.model_copy(update=decision.changes):
         return
     if not (lock := Lock.try_take()):
@@ -50,7 +71,10 @@ def look_after(name: str, control: Control) -> None:
         _sign(lock, name, None)
         update_state(lock, intent.looked_at, name, decision.changes)
         if decision.action == "park":
-            notify(spec.inventory, secrets, "parked", name, f"{name}: {decision.reason}", record.number)
+            inventory, newer = access.unattended(spec.inventory, load_team(), record)
+            _complain(
+                alerts.notify(inventory, secrets | newer, "parked", name, f"{name}: {decision.reason}", record.number)
+            )
         elif decision.action == "adopt":
             request = Request(
                 trigger="repair",
@@ -68,19 +92,25 @@ def look_after(name: str, control: Control) -> None:
             print(printable(f"{name}: {decision.action}: {decision.reason}"), flush=True)
 
 
-def _look(name: str, deployment: Deployment, spec: Spec, secrets: Mapping[str, str]) -> triage.Look:
+def _look(name: str, deployment: Deployment, spec: Spec, secrets: Mapping[str, str], *, is_heard: bool) -> triage.Look:
     nodes, pulse = [spec.inventory.head.name, *deployment.ranks.values()], None
     ending, silent = "", False
     with Cluster(spec.inventory, state_dir()) as cluster:
         seen = look_at(cluster, nodes)
         ranks = rank_statuses(name, deployment, seen)
-        if {rank.state for rank in ranks} != {"running"}:
+        states = {rank.state for rank in ranks}
+        key, patience = secrets.get(spec.inventory.api_key or ""), min(_PULSE_SECONDS, spec.recipe.hang_after)
+        if states != {"running"}:
             # Only full facts say whether a node is still booting. One that gave no answer is not asked twice.
             answered = [node for node, facts in seen.items() if isinstance(facts, Facts)]
             seen = {**seen, **look_at(cluster, answered, brief=False)}
             ending = _why_ended(name, deployment, cluster, seen)
+            if is_heard and deployment.verdict and "unknown" in states and states <= {"running", "unknown"}:
+                # Nothing can be repaired meanwhile, but an alert must know whether it still serves.
+                pulse = readiness.Pulse(reachable=False, generated=False, refused=False, activity=None)
+                with suppress(OrchestrateError), server_url(spec, cluster) as url:
+                    pulse = readiness.take_pulse(url, served_name(spec), key, patience)
         elif deployment.verdict:
-            key, patience = secrets.get(spec.inventory.api_key or ""), min(_PULSE_SECONDS, spec.recipe.hang_after)
             with server_url(spec, cluster) as url:
                 pulse = readiness.take_pulse(url, served_name(spec), key, patience)
             if spec.recipe.prefill and not pulse.generated:
@@ -140,7 +170,8 @@ def _relaunch(
             if _was_refused_before(report):
                 record.remove()
             elif lasting:
-                notify(spec.inventory, record.secrets(), "failed", name, f"{name}: {report.summary}", record.number)
+                text = f"{name}: {report.summary}"
+                _complain(alerts.notify(record.spec().inventory, record.secrets(), "failed", name, text, record.number))
             update_state(lock, intent.looked_at, name, {"waiting": f"{cause.code}: {cause.message}"})
 
 
@@ -155,10 +186,16 @@ def _was_refused_before(report: Report) -> bool:
 
 
 def main() -> None:
-    control = Control()
-    for name in [] if current_holder() else load_state().wanted:
+    control, holder = Control(), current_holder()
+    # A swap that a person started is no outage, and its load must not be taken for a dead head.
+    is_good = not (holder and holder.automatic)
+    for name in [] if holder else load_state().wanted:
         try:
             if load_state().of(name).wanted and not control.requested:
-                look_after(name, control)
+                is_good &= look_after(name, control)
         except OrchestrateError as error:
+            is_good = False
             print(printable(f"{name}: {error.message} {error.fix}"), flush=True)
+    alerts.forget_outages(load_state().wanted)
+    if is_good and not control.requested:
+        _complain(alerts.beat())

@@ -75,6 +75,19 @@ def decide(deployment: Deployment, look: Look, hang_after: float, every: float) 
     return Decision(changes={"stall": stall, "waiting": "", "attempts": attempts, "had_metrics": had_metrics})
 
 
+def why_down(look: Look, decision: Decision) -> str:
+    """Empty unless clients surely get no answer. A node that SSH cannot reach may still serve, and a stall may end."""
+    if any(rank.state in ("exited", "missing") for rank in look.ranks):
+        return (decision.action and decision.reason) or _waiting_for(look) or look.ending
+    if frozen := next((rank for rank in look.ranks if rank.state == "frozen"), None):
+        return f"{frozen.name} is frozen"
+    if decision.hung:
+        return decision.reason
+    if look.pulse is None or look.pulse.generated or look.pulse.refused:
+        return ""
+    return _waiting_for(look) or ("the server answers nothing" if look.silent or not look.pulse.reachable else "")
+
+
 def _waiting_for(look: Look) -> str:
     """A node that does not answer is unknown, not dead, and nothing could be launched on it anyway."""
     for node, found in look.seen.items():

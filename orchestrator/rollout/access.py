@@ -21,7 +21,7 @@ def unattended(inventory: Inventory, team: Team, latest: Record) -> tuple[Invent
     own = secrets.get(then.api_key or "")
     known = {now.api_key: (team.key or own) if team.is_stored else (own or team.key)}
     with suppress(Refusal):
-        known[now.webhook] = Record(team.agreement.rollout).secrets().get(now.webhook or "")
+        known |= {name: Record(team.agreement.rollout).secrets().get(name) for name in now.hook_secrets}
     return now, {name: value for name, value in known.items() if name and value}
 
 

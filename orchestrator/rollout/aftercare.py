@@ -1,11 +1,9 @@
-"""What follows a rollout: the recipe's `after` scripts, a look at exposure, and the webhook."""
+"""What follows a rollout: the recipe's `after` scripts, and a look at exposure."""
 
 import ipaddress
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
-from orchestrator.config.inventory import Inventory
 from orchestrator.config.spec import Spec
-from orchestrator.errors import OrchestrateError
 from orchestrator.findings import Finding
 from orchestrator.nodes import runtimes
 from orchestrator.planning.context import Context
@@ -30,21 +28,3 @@ def exposure(spec: Spec) -> Iterator[Finding]:
         message = f"Port {spec.recipe.port} listens on {listen} with no API key, so anyone on the network can use it."
         fix = "Set `api_key` in the inventory, or `listen: 127.0.0.1`."
         yield Finding(code="exposed_without_key", severity="warning", node=spec.nodes[0].name, message=message, fix=fix)
-
-
-def notify(
-    inventory: Inventory, secrets: Mapping[str, str], event: str, deployment: str, text: str, number: int | None
-) -> str | None:
-    """Gives the reason if the webhook could not be told."""
-    if not inventory.webhook:
-        return None
-    from orchestrator.readiness.client import post_json
-
-    url = inventory.webhook if "://" in inventory.webhook else secrets.get(inventory.webhook)
-    if not url:
-        return f"the secret {inventory.webhook} is not set"
-    try:
-        post_json(url, {"format": 1, "event": event, "deployment": deployment, "rollout": number, "text": text}, 10)
-    except OrchestrateError as error:
-        return error.message
-    return None

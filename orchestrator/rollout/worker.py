@@ -15,8 +15,7 @@ from orchestrator.records.report import SERVING, Report, Restore, Trigger
 from orchestrator.records.state import load_state
 from orchestrator.records.store import Record, Request, create_record, prune, readable
 from orchestrator.records.team import forget_old_keys, load_team
-from orchestrator.rollout import access
-from orchestrator.rollout.aftercare import notify
+from orchestrator.rollout import access, alerts
 from orchestrator.rollout.control import Control, listen_for_signals
 from orchestrator.rollout.differences import differences
 from orchestrator.rollout.ownership import with_nodes_in_use
@@ -154,7 +153,11 @@ def _publish(rollout: Rollout, report: Report) -> None:
     if unattended or report.verdict == "failed":
         event = "failed" if report.verdict == "failed" else "relaunched"
         text = f"{spec.name}: {report.verdict}. {report.summary}"
-        if problem := notify(spec.inventory, record.secrets(), event, spec.name, text, record.number):
+        if report.verdict in SERVING:
+            problem = alerts.is_back(spec.inventory, record.secrets(), spec.name, record.number, relaunch=text)
+        else:
+            problem = alerts.notify(spec.inventory, record.secrets(), event, spec.name, text, record.number)
+        if problem:
             rollout.journal.note(f"the webhook was not told: {problem}")
 
 

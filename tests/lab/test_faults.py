@@ -292,7 +292,7 @@ def test_crash_loop(lab):
     (status,) = run_json(lab, "status", expect=1)["deployments"]
     assert status["state"] == "parked" and "after 3 relaunches" in status["detail"]
     heard = [json.loads(line)["event"] for line in lab.head.run("cat /tmp/heard").stdout.splitlines()]
-    assert heard == ["failed", "failed", "failed", "parked"]
+    assert heard == ["down", "failed", "failed", "failed", "parked"]
     lab.worker.run(f"rm {recipes.MODEL}/broken")
     up(lab)
     assert deployment(lab)["parked"] == ""

@@ -13,7 +13,7 @@ import pytest
 import orchestrator
 from orchestrator.errors import OrchestrateError
 from orchestrator.readiness import Expectations, client, is_answering, of_no_use, run, run_probes, take_pulse
-from orchestrator.readiness.client import post_json
+from orchestrator.readiness.client import deliver
 from orchestrator.text import MIB, Redactor
 from tests.readiness.simulator import Raw, Said, error, event, found, probed, simulate
 
@@ -244,9 +244,9 @@ def test_only_work_moves_a_pulses_activity():
 def test_a_webhook_never_shows_its_address(closed_port):
     received = []
     with simulate(routes={"/hook?t=1": lambda body: received.append(body) or Raw("", 204)}) as server:
-        post_json(f"{server.url}/hook?t=1", {"text": "ready"}, 30)
+        deliver(f"{server.url}/hook?t=1", {"text": "ready"}, 30)
         for url in f"{server.url}/s3cret", f"{closed_port}/s3cret", "s3cret", "http://[s3cret":
             with pytest.raises(OrchestrateError) as raised:
-                post_json(url, {}, 30)
+                deliver(url, {}, 30)
             assert "s3cret" not in json.dumps(vars(raised.value))
     assert received == [{"text": "ready"}]
