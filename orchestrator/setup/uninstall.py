@@ -29,6 +29,7 @@ _WORKING_FILES = (
     "cache",
     "checks",
     "pulls",
+    "outages",
     "head-id",
     "ssh",
     "versions",
