@@ -1,10 +1,16 @@
 """The load in `status`, once and live."""
 
 import json
+import os
+import pty
+import re
+from contextlib import redirect_stdout
 
 from orchestrator.cli import status
+from orchestrator.operations.status import status as read_status
 from tests.config.support import cli
 from tests.readiness.simulator import Raw, simulate
+from tests.world import OLD
 
 HERE = ("-i", "./here.yaml")
 
@@ -39,3 +45,18 @@ def test_watch_looks_again_until_it_is_interrupted(owner, monkeypatch):
     states = [json.loads(line)["deployments"][0]["state"] for line in done.stdout.splitlines()]
     assert (done.exit_code, states) == (130, ["running", "broken"])
     assert cli("status", "--watch", *HERE).stdout.count("chat: broken") == 2
+
+
+def test_in_a_terminal_each_look_replaces_the_last(owner, monkeypatch):
+    owner.up()
+    first = read_status(OLD.inventory)
+    owner.end_ranks()
+    reader, writer = pty.openpty()
+    with os.fdopen(reader, "rb", buffering=0) as screen, os.fdopen(writer, "w") as terminal, redirect_stdout(terminal):
+        monkeypatch.setenv("TERM", "xterm")
+        status._watch(iter([first, read_status(OLD.inventory)]), None, False)
+        print("END", flush=True)
+        shown = b""
+        while b"END" not in shown:
+            shown += screen.read(4096)
+    assert re.search(rb"chat: running.*\x1b\[1A\x1b\[2K.*chat: broken", shown, re.DOTALL)
