@@ -12,7 +12,8 @@ from orchestrator.preflight.found import error, unknown
 
 Answers = Mapping[str, str]
 _TAG = "orchestrate-check:"
-_DOCKER_FAILED = 125
+# Docker turns 125 into 126 or 127 when the daemon's words include "permission denied" or "no such file".
+_DOCKER_FAILED = (125, 126, 127)
 _FLAGS = "Correct the recipe's `args`, or use the image that they were written for."
 _MEND = "Mend it, or use the image that it was written for."
 _STALE_CDI = (
@@ -75,7 +76,7 @@ def could_not_start(rank: Rank, done: Completed) -> Finding:
             found = _error(code, rank.node, f"a trial did not start: {' | '.join(lines[first : hits[0] + 1])[-800:]}")
             return found.model_copy(update={"fix": _STALE_CDI}) if "CDI host device" in lines[hits[0]] else found
     # Docker 28 and later end with a line that points to the help.
-    if done.status == _DOCKER_FAILED and (said := [line for line in lines if line.startswith("docker: ")]):
+    if done.status in _DOCKER_FAILED and (said := [line for line in lines if line.startswith("docker: ")]):
         fix = "Docker would refuse the launch in the same way. Mend what it names, on the node or under `container`."
         return error("docker_refused", rank.node, f"a trial did not start: {said[-1][:800]}", fix)
     return unknown(rank.node, "the engine", lines[-1][:500] if lines else f"a trial ended with status {done.status}")

@@ -126,6 +126,33 @@ def test_a_container_that_docker_cannot_start(serving):
     assert "no-such-option" in found["docker_refused", "spark-a"]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("said", "status"), [("out of luck", 125), ("no such file or directory", 127)])
+def test_a_runtime_that_broke_since_the_trial_passed(serving, said, status):
+    serving.recipe("next", env={"ANOTHER": "1"})
+    run_json(serving, "doctor", "next")
+    hook = "/usr/bin/nvidia-container-runtime-hook"
+    working = serving.worker.path(hook).read_text()
+    serving.worker.write(hook, f"#!/bin/sh\necho {said} >&2\nexit 1\n", mode=0o755)
+    try:
+        assert serving.worker.run("docker run --rm --gpus all lab/fast true", check=False).returncode == status
+        assert said in refused(serving, env={"ANOTHER": "1"})["docker_refused", "spark-b"]
+    finally:
+        serving.worker.write(hook, working, mode=0o755)
+
+
+@pytest.mark.slow
+def test_a_device_list_that_names_what_the_driver_has_not_made(serving):
+    gpu = {"name": "all", "containerEdits": {"deviceNodes": [{"path": "/dev/nvidia-uvm-tools"}]}}
+    listing = json.dumps({"cdiVersion": "0.5.0", "kind": "nvidia.com/gpu", "devices": [gpu]})
+    serving.each(lambda node: node.write("/run/cdi/nvidia.json", listing))
+    try:
+        found = refused(serving, container={"devices": ["nvidia.com/gpu=all"]})
+    finally:
+        serving.each(lambda node: node.run("rm /run/cdi/nvidia.json", "root"))
+    assert 'failed to stat CDI host device "/dev/nvidia-uvm-tools"' in found["gpu_unavailable", "spark-b"]
+
+
 def test_a_path_that_a_flag_names_is_mounted_or_is_the_images_or_is_refused(serving):
     """The template is on the head alone, and `/orchestrate` exists only inside a container."""
     serving.head.run("mkdir -p ~/templates && echo text >~/templates/t.jinja")
