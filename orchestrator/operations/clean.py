@@ -191,7 +191,9 @@ def _survey(inventory: Inventory, cluster: Cluster, state: State, *, alone: bool
             recorded=sorted({spec.pins.weights[node].path for spec in specs if node in spec.pins.weights}),
             resolve=sorted({path for spec in specs for path in paths_of(spec, node)}),
         )
-        things, users = [Thing(**one) for one in raw.pop("things")], [User(**one) for one in raw.pop("users")]
+        sizes = cluster[node].call("images", deadline=_LOOK_SECONDS, action="sizes")
+        things = [Thing(**one | {"size": sizes.get(one.get("image")) or one["size"]}) for one in raw.pop("things")]
+        users = [User(**one) for one in raw.pop("users")]
         return _Seen(facts, sorted(things, key=lambda thing: -thing.size), users, **raw)
 
     outcomes = try_each(answers, look)

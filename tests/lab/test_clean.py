@@ -20,6 +20,8 @@ def test_it_spares_what_runs_and_what_passed_and_removes_the_rest(lab):
     for name in ("served:latest", "/srv/models/toy", cache):
         assert items["spark-b", name]["needed_by"] == ["chat (running)"]
     assert items["spark-b", "theirs:latest"]["needed_by"] == ["the stopped container parked"]
+    packed = int(lab.worker.run("docker image inspect --format '{{.Size}}' lab/fast").stdout)
+    assert items["spark-b", "lab/fast:latest"]["size"] > 1.5 * packed
     assert codes(run_json(lab, "clean", "spare", "served", expect=2)) == ["in_use"] and image_id(lab.worker, "spare")
 
     done = run_json(lab, "clean", "spare", "/srv/models/roots", expect=1)

@@ -89,6 +89,8 @@ def keep(image: str, repository: str, most: int) -> dict[str, Any]:
 
 def main(action: str, **arguments: Any) -> dict[str, Any]:
     try:
+        if action == "sizes":
+            return sizes_on_disk()
         return look(**arguments) if action == "look" else keep(**arguments)
     except (OSError, subprocess.TimeoutExpired) as error:
         return {"error": str(error)}
