@@ -52,12 +52,8 @@ def recognise(name: str, model_type: str, template: str) -> Recognised:
     else:
         if not named.pattern and "enable_thinking" in template and "<think>" in template:
             family, by = family_of("qwen3")._replace(tools={}), "template"
-    if named.reasoning and named.thinks == "always" and _shares_a_reasoning_parser(named, family):
-        # Among templates that look alike, only the name says that thinking cannot be switched off.
-        family = named
+    if named.pattern and all(named is not family_of(member) for member, _, _ in _MARKS):
+        # Other makers borrow these marks, and only the name tells their models apart.
+        family, by = named, "name"
     thinks = family.thinks == "always" or (family.thinks == "usually" and bool(_THINKS_UNLESS_TOLD.search(template)))
     return Recognised(family, by, thinks and bool(family.reasoning))
-
-
-def _shares_a_reasoning_parser(one: Family, other: Family) -> bool:
-    return any(set(one.parsers("reasoning", e)) & set(other.parsers("reasoning", e)) for e in one.reasoning)

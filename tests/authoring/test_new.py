@@ -118,6 +118,7 @@ def test_it_picks_a_shipped_recipes_parsers_and_size_without_the_name(name):
         ("acme/x", XML_CALLS + "{% if enable_thinking is true %}<think>", "qwen3", "qwen3_coder", None),
         ("acme/x", "{{ '\\n<tool_call>' + tc.name }}<arg_key><arg_value>", "glm45", "glm45", None),
         ("acme/DeepSeek-R1-Distill-Qwen-7B", "<｜Assistant｜><think>", "deepseek_r1", None, "on"),
+        ("acme/Laguna-XS", "<arg_key><arg_value>", "poolside_v1", "poolside_v1", None),
         ("acme/x", "{{ messages }}", None, None, None),
     ],
 )
