@@ -42,7 +42,9 @@ def _servers(facts: Facts) -> Iterator[_Server]:
     ours = {process.pid for instance in facts.instances for process in table.tree(instance.pid)}
     found = [process for process in facts.processes if server_kind(process.argv) and process.pid not in ours]
     engines = [process for process in found if server_kind(process.argv) != RAY]
-    rays = {container and container.id: p for p in found if p not in engines for container in [table.container_of(p)]}
+    # The oldest of Ray's processes stands for its container: a worker's title overwrites its environment.
+    daemons = sorted((process for process in found if process not in engines), key=lambda process: -process.started)
+    rays = {getattr(table.container_of(process), "id", None): process for process in daemons}
     roots = [process for process in engines if not any(above in engines for above in table.ancestors(process))]
     served = {container and container.id for container in map(table.container_of, roots)}
     for process in [*roots, *(process for place, process in rays.items() if place not in served)]:
