@@ -113,6 +113,7 @@ def test_a_server_started_by_hand_on_two_nodes_is_imported_and_replaced(lab):
     assert recipe["container"] == {"image": "lab/fast", "volumes": ["/srv/models:/models:ro"]}
 
 
+@pytest.mark.slow
 def test_a_unit_without_a_container_is_imported(lab):
     fresh(lab)
     program = engines.llamacpp() / "bin/llama-server"
