@@ -329,3 +329,96 @@ def test_text_as_people_paste_it(text):
 def test_what_was_typed_into_a_container_runs_in_it():
     recipe, _ = imported(write("post.txt", "docker run -it -e A=1 img bash\npip install x\nvllm serve a/b"))
     assert (recipe.image, recipe.env, recipe.before) == ("img", {"A": "1"}, ("pip install x",))
+
+
+SERVICE = "services: {llm: {image: vllm/vllm-openai, command: '${M:-acme/%s}', volumes: ['v:/v']}}\nvolumes: {v: {}}"
+
+
+@pytest.mark.parametrize(
+    ("line", "model"),
+    [
+        ("docker compose --file=gpu.yaml up -d", "acme/gpu"),
+        ("COMPOSE_FILE=compose.yaml:gpu.yaml docker compose up", "acme/gpu"),
+        ("docker compose --env-file=prod.env up", "acme/prod"),
+        ("echo M=acme/teed | sudo tee .env; docker compose up", "acme/teed"),
+        ("docker compose run --rm --service-ports llm", "acme/plain"),
+    ],
+)
+def test_a_compose_command_reads_the_files_that_compose_would(line, model):
+    write("compose.yaml", SERVICE % "plain"), write("gpu.yaml", SERVICE % "gpu"), write("prod.env", "M=acme/prod")
+    assert script(line)[0].model == model
+
+
+def test_a_compose_project_has_its_given_name_and_the_files_that_its_env_file_lists():
+    path, _ = write("compose.yaml", SERVICE % "plain"), write("gpu.yaml", SERVICE % "gpu")
+    assert list(script("docker compose -p prod up")[0].container.volumes) == ["prod_v:/v"]
+    write(".env", "COMPOSE_FILE=compose.yaml:gpu.yaml")
+    assert imported(path)[0].model == "acme/gpu"
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        ("docker compose run llm acme/other", "`docker compose run` changes"),
+        ("docker compose run -e A=1 llm", "`docker compose run` changes"),
+        ("sed -i s/a/b/ .env; docker compose up", "This line changes"),
+        ("cp other .env; . ./.env; vllm serve $M", "This line changes"),
+        ("docker run --mount src=v,dst=/m,volume-subpath=x vllm/vllm-openai /m", "part of a volume"),
+    ],
+)
+def test_what_would_change_the_launch_unseen_is_refused(text, said):
+    write("compose.yaml", SERVICE % "plain"), write(".env", "M=acme/a")
+    assert said in refused(write("start.sh", text))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"{VLLM} acme/m --admin-api-key hunter2",
+        "python serve.py --model acme/m --port 1 --hf-token hunter2",
+        "docker run image bash -c 'hf auth login --token hunter2; vllm serve acme/m'",
+        "docker run image bash -c 'pip install -i https://me:hunter2@index/simple a; vllm serve acme/m'",
+        """docker run image bash -c 'curl -H "Authorization: Bearer hunter2" -O x; vllm serve acme/m'""",
+    ],
+)
+def test_a_key_under_no_variable_is_never_copied(text):
+    said = refused(write("start.sh", text))
+    assert "would be written" in said and "hunter2" not in said
+
+
+def test_a_key_in_a_variable_is_used_by_name():
+    steps = "hf auth login --token $HF_TOKEN; pip install -i https://me:$DB_PASS@index a; vllm serve acme/m"
+    recipe, _ = script(f"docker run -e HF_TOKEN -e DB_PASS=hunter2 -e 'H=a: Bearer hunter2' image bash -c '{steps}'")
+    assert set(recipe.secrets) == {"HF_TOKEN", "DB_PASS", "H"} and "hunter2" not in Path("out/mine.yaml").read_text()
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "export A=1; cd /w; cd /x; cd -; llama-server -m ./m.gguf",
+        "export A=1; cd /w; pushd /x; pushd /y; popd; popd; llama-server -m ./m.gguf",
+        "export A=1; set -e; set x /w/m.gguf; llama-server -m $2",
+        "export A=1 B=2; sudo --preserve-env=A llama-server -m /w/m.gguf",
+        "export B=2; systemd-run --user --setenv=A=1 llama-server -m /w/m.gguf",
+        "tmux new -d -s a-very-long-name -c /w -e A=1 llama-server -m ./m.gguf",
+        "tmux new -ds a; for l in 'cd /w' 'export A=1' 'llama-server -m ./m.gguf'; do "
+        'tmux send-keys -t a "$l" Enter; done',
+    ],
+)
+def test_the_folder_and_variables_are_those_that_the_server_gets(text):
+    recipe, _ = script(text)
+    assert (recipe.model, recipe.env) == ("/w/m.gguf", {"A": "1"})
+
+
+def test_a_step_whose_condition_is_unknown_is_pointed_out():
+    steps = "if uname -m | grep -q x86; then docker exec c pip install a; else docker exec c pip install b; fi"
+    text = f"docker run -d --name c image sleep infinity\n{steps}\ndocker exec c vllm serve acme/m"
+    assert "--assume 2=no" in script(text)[1]
+    recipe, said = script(text, "--assume", "2=no")
+    assert list(recipe.before) == ["pip install b"] and "--assume" not in said
+
+
+def test_an_instance_has_its_templates_drop_ins_and_loses_what_is_unset():
+    write("llm@.service.d/more.conf", "[Service]\nEnvironment=A=1 B=2\nUnsetEnvironment=B")
+    recipe, _ = imported(write("llm@m.service", "[Service]\nExecStart=/v/bin/vllm serve acme/%i"))
+    assert (recipe.model, recipe.env) == ("acme/m", {"A": "1"})

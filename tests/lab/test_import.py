@@ -7,9 +7,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-from orchestrator.authoring.launch.compose import Project
+from orchestrator.authoring.launch.compose_call import of_file
 from orchestrator.authoring.launch.convert import reading_of
-from orchestrator.authoring.launch.trace import with_override
 from tests.authoring.launches import OWNERS
 from tests.lab.driving import answers, containers, fresh, run_json, up
 from tests.lab.rig import engines, wait_for
@@ -58,7 +57,7 @@ def test_compose_files_are_read_as_compose_reads_them(name, tmp_path):
     assert done.returncode == 0, done.stderr
     theirs = json.loads(done.stdout.replace("$$", "$"))
     reading = reading_of(path, given | {"PWD": str(path.parent.resolve())}, {})
-    ours = Project(with_override({str(path.resolve()): path.read_text()}, reading), reading).boxes()
+    ours = of_file(str(path.resolve()), path.read_text(), reading)
     assert set(ours) == set(theirs["services"])
     for service, (box, _) in ours.items():
         real = theirs["services"][service]

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from orchestrator.authoring.launch.description import Box, Mount
-from orchestrator.authoring.launch.docker import MANAGED, missing_file, mount, passed_on, source_path
+from orchestrator.authoring.launch.docker import MANAGED, missing_file, mount, part_of_volume, passed_on, source_path
 from orchestrator.authoring.launch.envfiles import compose_variables, interpolated
 from orchestrator.authoring.shell.holes import HOME, concealed, shown
 from orchestrator.authoring.shell.steps import Reading
@@ -71,10 +71,11 @@ class Project:
         reading: Reading,
         outer: Mapping[str, str] = {},
         env_files: Sequence[str] = (),
+        folder: str = "",
     ) -> None:
         """`texts` holds the files by their path on the node, later ones overriding earlier ones."""
         self._reading, first = reading, next(iter(texts))
-        self._folder = posixpath.dirname(first)
+        self._folder = folder or posixpath.dirname(first)
         self._outer = {"HOME": HOME, "PWD": self._folder, **reading.given, **outer}
         self._variables: dict[str, str] = {}
         self._blocks: dict[str, str] = {}
@@ -194,6 +195,8 @@ class Project:
     def _mount(self, box: Box, tree: Tree) -> Mount | None:
         if isinstance(tree, Map):
             kind, source, target = (self._text(tree.get(key)) for key in ("type", "source", "target"))
+            if _under(tree, "volume", "subpath"):
+                raise part_of_volume(tree.where)
             box.dropped += [f"the {kind} at {shown(target)}"] * (not source)
             mode = "ro" * (self._text(tree.get("read_only")).lower() == "true")
             source = f"./{source}" if kind == "bind" and source[:1].isalnum() else source
@@ -205,6 +208,8 @@ class Project:
         if "bind" in self._text(_under(volume, "driver_opts", "o")).split(","):
             device = self._text(_under(volume, "driver_opts", "device"))
             return found._replace(source=source_path(device, self._folder, self._reading))
+        if _under(volume, "driver_opts"):
+            box.dropped.append(f"driver_opts of {found.source} (create that volume on every node)")
         is_external = _under(volume, "external") not in (None, "false")
         name = self._text(_under(volume, "name") or _under(volume, "external", "name"))
         return found._replace(source=name or (found.source if is_external else f"{self._name}_{found.source}"))

@@ -9,10 +9,10 @@ from pathlib import Path
 from orchestrator.authoring.community.listen import listen_notes
 from orchestrator.authoring.community.output import recipe_text
 from orchestrator.authoring.forms import FORMS, SERVICES
-from orchestrator.authoring.launch import pasted, unit
+from orchestrator.authoring.launch import compose_call, pasted, unit
 from orchestrator.authoring.launch.description import PER_NODE, Launch
 from orchestrator.authoring.launch.recipe import Draft, draft_of, is_worker
-from orchestrator.authoring.launch.trace import Tracer, with_override
+from orchestrator.authoring.launch.trace import Tracer
 from orchestrator.authoring.shell.files import Files
 from orchestrator.authoring.shell.holes import HOME, holes_in, shown
 from orchestrator.authoring.shell.steps import Reading, Step, at_lines_of
@@ -48,7 +48,7 @@ def traced(path: Path, text: str, form: str, reading: Reading) -> Tracer:
     elif form == "text" and "\n[Service]" in (document := pasted.fenced(text, ("", "ini", "systemd", "bash"))):
         form, text = "unit", document
     if form == "compose":
-        tracer.project(with_override({on_node: text}, reading), {}, (), ())
+        tracer.project(compose_call.of_file(on_node, text, reading))
     elif form == "unit":
         tracer.steps(unit.steps_of(path, text, reading), tracer.host)
     else:

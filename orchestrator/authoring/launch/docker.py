@@ -86,6 +86,10 @@ def missing_file(where: str, path: str) -> Refusal:
     return bad_file(where, f"The launch reads {shown(path)}, which is not here.", fix, "cannot_import")
 
 
+def part_of_volume(where: str) -> Refusal:
+    return bad_file(where, "A recipe cannot mount a part of a volume.", "Mount it by its path.", "cannot_import")
+
+
 def mount(text: str, folder: str, reading: Reading) -> Mount | None:
     """None for an anonymous volume, which holds nothing at the start."""
     source, target, mode, *_ = [*text.split(":"), "", ""]
@@ -127,6 +131,8 @@ def _apply(box: Box, name: str, value: str, step: Step, reading: Reading) -> Non
         source = fields.get("source") or fields.get("src")
         target = fields.get("target") or fields.get("dst") or fields.get("destination")
         read_only = fields.get("readonly", fields.get("ro")) in ("", "true", "1")
+        if "volume-subpath" in fields:
+            raise part_of_volume(step.where)
         if source and target:
             box.mounts.append(Mount(source_path(source, step.folder, reading), target, "ro" * read_only))
         else:

@@ -32,9 +32,9 @@ _HINTS = {
 # Programs that run the rest of their line and change nothing about the server, each with its options that take a value.
 _PASSING = {
     "sudo": "-u -g --user",
-    "env": "-u",
+    "env": "-u --unset",
     "screen": "-S -dmS -Logfile",
-    "systemd-run": "-p --property -u --unit",
+    "systemd-run": "-p --property -u --unit -E --setenv",
     "stdbuf": "-i -o -e",
     "timeout": "-k -s",
     **dict.fromkeys(("nohup", "exec", "time", "setsid", "tini", "dumb-init", "nvidia_entrypoint.sh"), ""),
@@ -60,6 +60,30 @@ def is_hole(word: str) -> bool:
     return bool(re.fullmatch("[\ud800\ud801\udc00-\udc7f]+", word))
 
 
+def leading_options(words: Sequence[str], with_values: str) -> tuple[list[tuple[str, str]], list[str]]:
+    """Each flag with its value, and what follows them."""
+    options, rest = [], list(words)
+    while rest and rest[0].startswith("-"):
+        flag, joined, value = rest.pop(0).partition("=")
+        options.append((flag, rest.pop(0) if rest and not joined and flag in with_values.split() else value))
+    return options, rest
+
+
+def _handed_on(program: str, options: Sequence[tuple[str, str]], env: dict[str, str]) -> dict[str, str]:
+    def values(*flags: str) -> list[str]:
+        return [value for flag, value in options if flag in flags]
+
+    if program == "env":
+        return {} if values("-i") else {name: env[name] for name in env if name not in values("-u", "--unset")}
+    if program == "sudo" and "" not in (kept := values("-E", "--preserve-env")):
+        return {name: env[name] for name in env if name in ",".join(kept).split(",")}
+    if program == "systemd-run":
+        given = [value.partition("=") for value in values("-E", "--setenv")]
+        own = {name: value if joined else env.get(name, "") for name, joined, value in given}
+        return (env if values("--scope") else {}) | own
+    return env
+
+
 def unwrapped(words: Sequence[str], env: dict[str, str]) -> tuple[list[str], dict[str, str]]:
     rest, env = list(words), dict(env)
     while rest:
@@ -69,15 +93,8 @@ def unwrapped(words: Sequence[str], env: dict[str, str]) -> tuple[list[str], dic
         elif name == "command" and rest[1:] and not rest[1].startswith("-"):
             del rest[0]
         elif name in _PASSING:
-            options = []
-            del rest[0]
-            while rest and rest[0].startswith("-"):
-                options.append(rest.pop(0))
-                if options[-1] in _PASSING[name].split() and rest:
-                    value = rest.pop(0)
-                    env = {key: text for key, text in env.items() if (name, key) != ("env", value)}
-            keeps = any(option == "-E" or option.startswith("--preserve-env") for option in options)
-            env = {} if (name == "sudo" and not keeps) or (name == "env" and "-i" in options) else env
+            options, rest = leading_options(rest[1:], _PASSING[name])
+            env = _handed_on(name, options, env)
             del rest[: name == "timeout"]
             while rest and ASSIGNMENT.match(rest[0]):
                 env.update([rest.pop(0).partition("=")[::2]])

@@ -13,7 +13,7 @@ from orchestrator.authoring.community.arguments import Arguments, read_arguments
 from orchestrator.authoring.launch.description import PER_NODE, Launch
 from orchestrator.authoring.launch.preparation import as_bash
 from orchestrator.authoring.launch.programs import CUSTOM, MODEL_FLAGS
-from orchestrator.authoring.shell.holes import HOME, holes_in, is_known, shown
+from orchestrator.authoring.shell.holes import CREDENTIAL, HOME, holes_in, is_known, shown
 from orchestrator.authoring.shell.words import Word
 from orchestrator.config.rules import HUB_NAME
 from orchestrator.config.tree import Problem, bad_file
@@ -26,7 +26,6 @@ _FROM_ENV = ("model", "hf-repo", "hf-file", "port", "host", "alias")
 _SNAPSHOT = re.compile(r"/models--([\w.-]+?)--([\w.-]+)/snapshots/([0-9a-f]{7,40})/?$")
 _SWITCH = re.compile(r"--(enable|disable|no|trust|enforce)[-_][\w-]+")
 _USUAL_FOLDERS = ("", "/app", "/bin", "/usr/bin", "/usr/local/bin")
-_HUB_TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{30,}")
 _TYPOGRAPHY = re.compile("^[“”‘’–—]|[{:,=][“”‘’]|^\u00a0|\u00a0(-|$)")
 
 
@@ -88,8 +87,12 @@ def draft_of(launch: Launch) -> Draft:
         if not is_known(text) or HOME in text:
             fix = "Give it with --var HOME=/home/NAME."
             raise draft.refusal(f"`{text}` needs the full path of your home on the node.", fix)
-        if _HUB_TOKEN.search(text):
-            raise draft.refusal("A Hugging Face token would be written into the recipe.", "Use $HF_TOKEN in its place.")
+    flags = [f"--{name} {value}" for name, value in keys.get("args", {}).items()]
+    for text in [*_texts(keys), *flags, " ".join(keys.get("command", ()))]:
+        # The password of an address may be a variable.
+        if CREDENTIAL.search(re.sub(r""":['"]*\$[^@\s]*@""", "", text)):
+            message = "A token, key or password would be written into the recipe."
+            raise draft.refusal(message, "Remove it, or use a variable such as $HF_TOKEN in its place.")
     return draft
 
 
@@ -300,7 +303,7 @@ def _environment(draft: Draft, key: str | None) -> list[str]:
     keys["env"], keys["secrets"] = {}, []
     as_flags = [f"LLAMA_ARG_{name.upper().replace('-', '_')}" for name in _FROM_ENV] * (launch.engine == "llamacpp")
     for name, value in env.items():
-        is_secret = any(hole.kind == "secret" for hole in holes_in(value)) or bool(_HUB_TOKEN.fullmatch(value))
+        is_secret = any(hole.kind == "secret" for hole in holes_in(value))
         if name in as_flags or (is_secret and value in keyed) or (name == "VIRTUAL_ENV" and not launch.box):
             continue
         if (keys["nodes"] != 1 and _is_address(value)) or (

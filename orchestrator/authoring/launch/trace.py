@@ -1,14 +1,12 @@
 """From the commands of a launch file to the servers that they start, through containers, shells and other scripts."""
 
 import itertools
-import posixpath
 import re
 import shlex
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
-from orchestrator.authoring.launch import docker, preparation, programs
-from orchestrator.authoring.launch.compose import DEFAULT_NAMES, Project
+from orchestrator.authoring.launch import compose_call, docker, preparation, programs
 from orchestrator.authoring.launch.description import Box, Launch
 from orchestrator.authoring.launch.programs import SHELLS, Call, base
 from orchestrator.authoring.shell.builtins import SUCCEED, Shell
@@ -20,6 +18,8 @@ from orchestrator.errors import Refusal
 
 _MAX_SHELLS = 8
 _SSH_VALUES = {"-p", "-i", "-o", "-l", "-F", "-J", "-L", "-R", "-D", "-b", "-c", "-E"}
+_TMUX_VERBS = {"new", "new-session", "send-keys"}
+_SETS_UP = re.compile(r"\s*((export|cd|source|\.|ulimit|unset|(conda|mamba) activate) |\w+=\S*\s*$)")
 _HOUSEKEEPING = preparation.QUIET | {
     "docker",
     "curl",
@@ -66,6 +66,8 @@ class Tracer:
         self._sites: list[_Site] = []
         self._entered: _Site | None = None
         self._above: list[Step] = []
+        self._panes: dict[str, list[str]] = {}
+        """By tmux session, the lines that have set its shell up."""
 
     @property
     def left_out(self) -> list[str]:
@@ -154,8 +156,8 @@ class Tracer:
             if rest[1:2] in (["bash"], []) and step.input:
                 rest[1:] = [step.input]
             text, arguments, step = " ".join(rest[1:]), [], replace(step, env={}, folder=HOME)
-        elif name == "tmux" and {"new", "new-session", "send-keys"} & set(words):
-            text, arguments = max(words, key=len), []
+        elif name == "tmux" and _TMUX_VERBS & set(words):
+            text, arguments = self._tmux(step), []
         elif name in SHELLS:
             options = ""
             while arguments and arguments[0].startswith(("-", "+")):
@@ -173,6 +175,24 @@ class Tracer:
         inner = replace(step, words=tuple(arguments))
         self._within(step, site, lambda: self.script(text, self.reading.place_of(text, step.where), inner, site, zero))
         return True
+
+    def _tmux(self, step: Step) -> str:
+        """The commands that it runs, after those typed into the same session before."""
+        words = list(itertools.dropwhile(lambda word: word not in _TMUX_VERBS, step.words))
+        options, rest = programs.leading_options(words[1:], "-t -s -ds -n -c -e -x -y -F")
+        named = next((value for flag, value in options if flag in ("-t", "-s", "-ds")), "")
+        earlier = self._panes.setdefault(named.partition(":")[0], [])
+        for flag, value in options:
+            earlier += [shlex.join(["cd" if flag == "-c" else "export", value])] * (flag in ("-c", "-e"))
+        if words[0] == "send-keys":
+            text = "".join({"Enter": "\n", "ENTER": "\n", "C-m": "\n", "C-c": ""}.get(word, word) for word in rest)
+        else:
+            rest = list(itertools.takewhile(";".__ne__, rest))
+            text = shlex.join(rest) if rest[1:] else "".join(rest)
+        if all(_SETS_UP.match(part) for part in re.split(r"&&|[;\n]", text) if part.strip()):
+            earlier.append(text)
+            return ""
+        return "\n".join([*earlier, text])
 
     def _file(self, written: str, step: Step, arguments: list[str], site: _Site) -> bool:
         files = self.reading.files
@@ -196,7 +216,11 @@ class Tracer:
         if verb in ("run", "create"):
             self.container(docker.read_run(rest, step, self.reading), step.input)
         elif verb == "compose" and {"up", "run"} & set(rest):
-            self._compose(rest, step)
+            try:
+                self.project(compose_call.of_command(rest, step, self.reading))
+            except Refusal as refusal:
+                self.dead_ends.append(refusal)
+                self.reading.remarks.append(f"{refusal.message} It was not followed.")
         elif verb == "cp" and len(rest) == 2 and (site := self._named(rest[1].partition(":")[0])):
             site.remarks.append(f"`docker cp` puts {shown(rest[0])} into the container; add it under `patches`.")
             if (text := self.reading.files.read(self.reading.files.absolute(rest[0], step.folder))) is not None:
@@ -214,7 +238,14 @@ class Tracer:
                 site.remarks.append(f"A `docker exec` ran as {shown(user)}; for the server, set `container.user`.")
             folder = dict(options).get("workdir") or start_folder(site.box)
             site.obstacle = next((h.refusal() for n, v in options if not n for h in holes_in(v)), site.obstacle)
+            known = len(site.done)
             self._inside(Step(tuple(rest[1:]), step.where, env, folder, step.input, (), step.captured), site)
+            if step.doubt and not all(map(preparation.is_quiet, site.done[known:])):
+                line = step.doubt.rpartition(":")[2]
+                site.remarks.append(
+                    f"The step at {step.where} depends on a condition, and the recipe always runs it. "
+                    f"To settle that, give --assume {line}=yes or --assume {line}=no."
+                )
 
     def _inside(self, step: Step, site: _Site) -> None:
         self._above.append(replace(step, frames=()))
@@ -228,25 +259,11 @@ class Tracer:
         known = [site for site in self._sites if site.box and (site.box.name == name or holes_in(name))]
         return known[-1] if known else None
 
-    def _compose(self, words: list[str], step: Step) -> None:
-        files, pairs = self.reading.files, list(itertools.pairwise(words))
-        named = [files.absolute(value, step.folder) for flag, value in pairs if flag in ("-f", "--file")]
-        usual = [path for name in DEFAULT_NAMES if files.read(path := f"{step.folder}/{name}", or_beside=True)]
-        texts = {path: files.read(path, or_beside=True) or "" for path in named or usual[:1]}
-        if not texts or not all(texts.values()):
-            self.dead_ends.append(docker.missing_file(step.where, (named or DEFAULT_NAMES)[-1]))
-            return
-        env_files = [files.absolute(value, step.folder) for flag, value in pairs if flag == "--env-file"]
-        self.project(texts if named else with_override(texts, self.reading), step.env, env_files, words)
-
-    def project(
-        self, texts: Mapping[str, str], outer: Mapping[str, str], env_files: Sequence[str], named: Sequence[str]
-    ) -> None:
-        boxes, shared = Project(texts, self.reading, outer, env_files).boxes(), self.reading.assumed
-        for name, (box, assumed) in boxes.items():
-            if name in named or not set(named) & set(boxes):
-                self.assumed[box] = self.reading.assumed = assumed
-                self.container(box)
+    def project(self, services: compose_call.Services) -> None:
+        shared = self.reading.assumed
+        for box, assumed in services.values():
+            self.assumed[box] = self.reading.assumed = assumed
+            self.container(box)
         self.reading.assumed = shared
 
     def container(self, box: Box, given: str | None = None) -> None:
@@ -306,11 +323,3 @@ class Tracer:
 
 def _sets_the_shell_up(words: Sequence[str]) -> bool:
     return words[0] in ("source", "ulimit") or (words[0] in ("conda", "mamba") and "activate" in words)
-
-
-def with_override(texts: Mapping[str, str], reading: Reading) -> dict[str, str]:
-    """Compose adds a file such as compose.override.yaml by itself."""
-    first = next(iter(texts))
-    stem = posixpath.splitext(first)[0]
-    others = [f"{stem}.override.{suffix}" for suffix in ("yaml", "yml")] if base(first) in DEFAULT_NAMES else []
-    return {**texts, **{path: text for path in others if (text := reading.files.read(path))}}

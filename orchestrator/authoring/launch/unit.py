@@ -50,7 +50,10 @@ def _entries(text: str, label: str) -> Iterator[tuple[str, str, str]]:
 
 def steps_of(path: Path, text: str, reading: Reading) -> list[Step]:
     texts = {str(path): text}
-    for extra in sorted(path.parent.glob(f"{re.sub(r'[][*?]', '?', path.name)}.d/*.conf")):
+    # An instance has its template's drop-ins too, and its own of the same name win.
+    names = (re.sub(r"[][*?]", "?", name) for name in (re.sub(r"@.*\.", "@.", path.name), path.name))
+    drop_ins = {extra.name: extra for name in names for extra in path.parent.glob(f"{name}.d/*.conf")}
+    for _, extra in sorted(drop_ins.items()):
         texts[str(extra)] = reading.files.read(f"{reading.files.folder}/{extra.relative_to(path.parent)}") or ""
     settings: dict[str, list[tuple[str, str]]] = {}
     for label, content in texts.items():
@@ -66,6 +69,8 @@ def steps_of(path: Path, text: str, reading: Reading) -> list[Step]:
         env |= {name: concealed(name, content, where) for name, has_value, content in pairs if has_value}
     for value, where in settings.get("EnvironmentFile", []):
         env |= _environment_file(filled(value, where), where, reading)
+    unset = {word for value, where in settings.get("UnsetEnvironment", []) for word in split_words(value, where)}
+    env = {name: value for name, value in env.items() if not {name, f"{name}={value}"} & unset}
     folder = filled(*settings["WorkingDirectory"][-1]).lstrip("-") if settings.get("WorkingDirectory") else "/"
     steps = []
     for value, where in (entry for key in _COMMANDS for entry in settings.get(key, [])):

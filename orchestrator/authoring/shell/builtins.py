@@ -9,6 +9,7 @@ from orchestrator.authoring.shell.conditions import Truth, holds
 from orchestrator.authoring.shell.follow import ASSIGNS, Flow, Leave
 from orchestrator.authoring.shell.holes import HOME, is_known, shown
 from orchestrator.authoring.shell.steps import at_lines_of
+from orchestrator.authoring.shell.variables import items
 from orchestrator.authoring.shell.words import Word
 from orchestrator.config.tree import bad_file
 
@@ -83,16 +84,37 @@ class Shell(Flow):
         if (text := self._printed(name, rest, given)) is not None:
             self.output.append(text)
             return True
+        self._rewrites(words[name == "sudo" :], given, where)
         self.record(words, where, given)
         self.output.append("\0")
         return True if name in SUCCEED or words[:2] == ["ray", "start"] else None
 
+    def _rewrites(self, words: list[str], given: str | None, where: str) -> None:
+        """A file that the launch reads later is no longer what lies beside the script."""
+        files, name = self.reading.files, "".join(words[:1])
+        options = [word for word in words[1:] if word.startswith("-")]
+        paths = [self.on_node(self.path(word)) or "/dev/" for word in words[1:] if word not in options]
+        paths = [path for path in paths if not path.startswith("/dev/")]
+        if name == "tee":
+            for path in paths:
+                if given is not None and not options:
+                    files.write(path, given, append=False)
+                elif files.exists(path):
+                    files.changed[path] = where
+        elif name == "sed" and any(re.match(r"-[Er]?i|--in-place", option) for option in options):
+            files.changed |= dict.fromkeys(filter(files.exists, paths), where)
+        elif name in ("cp", "mv") and "-n" not in options and len(paths) == 2 and files.exists(paths[1]):
+            files.changed[paths[1]] = where
+
     def _changes_state(self, name: str, rest: list[str], where: str) -> bool:
         values = self.variables.values
         if name in ("cd", "pushd"):
-            values["OLDPWD"], values["PWD"] = self.folder, self.path(rest[-1] if rest else HOME)
+            values["DIRSTACK"] = (*[self.folder] * (name == "pushd"), *items(values.get("DIRSTACK") or ()))
+            target = "".join(items(self.variables.get("OLDPWD", where))) if rest == ["-"] else (HOME, *rest)[-1]
+            values["OLDPWD"], values["PWD"] = self.folder, self.path(target)
         elif name == "popd":
-            values["PWD"] = values.get("OLDPWD")
+            top, *below = items(values.get("DIRSTACK") or self.folder)
+            values["OLDPWD"], values["PWD"], values["DIRSTACK"] = self.folder, top, tuple(below)
         elif name == "unset":
             values |= dict.fromkeys(word for word in rest if "-f" not in rest)
         elif name == "shift":
@@ -101,6 +123,8 @@ class Shell(Flow):
             ]
         elif name == "set" and "--" in rest:
             values["@"] = tuple(rest[rest.index("--") + 1 :])
+        elif name == "set" and rest and not rest[0].startswith(("-", "+")):
+            values["@"] = tuple(rest)
         elif name == "set":
             if option := re.search(r"(?:^| )([-+])(?:\w*a|o allexport)", " ".join(rest)):
                 self.exports_all = option[1] == "-"

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from orchestrator.authoring.shell.holes import HOME, is_known, shown
 from orchestrator.config.document import read_text, refuse_controls
+from orchestrator.config.tree import bad_file
 
 
 @dataclass
@@ -18,6 +19,8 @@ class Files:
     """The same folder on the node."""
     written: dict[str, str] = field(default_factory=dict)
     """What the script itself would write."""
+    changed: dict[str, str] = field(default_factory=dict)
+    """Where a program that is not followed rewrites each of these."""
 
     def absolute(self, path: str, start: str) -> str:
         is_full = path.startswith(("/", HOME)) or not is_known(path[:1])
@@ -48,6 +51,9 @@ class Files:
 
     def read(self, path: str | None, *, or_beside: bool = False) -> str | None:
         """With `or_beside`, a copy beside the launch file stands for one elsewhere on the node."""
+        if path in self.changed:
+            message = f"This line changes {shown(path)}, which the launch reads."
+            raise bad_file(self.changed[path], message, "Make the change there, and remove the line.", "cannot_import")
         if path in self.written:
             return None if "\0" in self.written[path] else self.written[path]
         found = self._found(path, or_beside=or_beside) if path else None
@@ -57,4 +63,6 @@ class Files:
         return text
 
     def write(self, path: str, text: str, *, append: bool) -> None:
+        if not append:
+            self.changed.pop(path, None)
         self.written[path] = self.written.get(path, "\0") * append + text

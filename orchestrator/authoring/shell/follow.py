@@ -44,6 +44,7 @@ class Flow(ABC):
         self.locals: list[dict[str, tuple[bool, Value, bool]]] = []
         self._functions: dict[str, tuple[Statement, Script, Place]] = {}
         self._frames: list[Frame] = []
+        self._doubt = ""
         self._left: list[tuple[Leave, Variables, str]] = []
         self._script = Script("")
         self._place: Place = str
@@ -133,12 +134,14 @@ class Flow(ABC):
             return yes() if truth else no()
         start, ends, leaves, printed = self.variables, [], [], len(self.output)
         for branch in (yes, no):
-            self.variables = start.copy()
+            self.variables, outer, self._doubt = start.copy(), self._doubt, where
             try:
                 ends.append((branch(), self.variables))
             except Leave as leave:
                 leaves.append(leave)
                 self._left.append((leave, self.variables, where))
+            finally:
+                self._doubt = outer
         self.output += ["\0"] * (len(self.output) > printed)
         if not ends:
             last = min(leaves, key=lambda leave: leave.kind == "exit")
@@ -373,7 +376,8 @@ class Flow(ABC):
 
     def record(self, words: Sequence[str], where: str, given: str | None = None) -> None:
         self._programs += 1
-        self.steps.append(Step(tuple(words), where, self.variables.environment, self.folder, given, (*self._frames,)))
+        env, frames = self.variables.environment, (*self._frames,)
+        self.steps.append(Step(tuple(words), where, env, self.folder, given, frames, doubt=self._doubt))
 
     def _call(self, words: list[str], given: str | None, where: str) -> Truth:
         if words[0] not in self._functions:

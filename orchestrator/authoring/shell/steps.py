@@ -61,6 +61,8 @@ class Step:
     frames: tuple[Frame, ...] = ()
     captured: bool = False
     """It runs inside `$(...)`, for what it prints."""
+    doubt: str = ""
+    """Where a condition around it is, if only running the script settles that."""
 
 
 def unreadable(where: str, why: str) -> Refusal:
