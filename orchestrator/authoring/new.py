@@ -139,7 +139,10 @@ def _args(model: Model, engine: Engine, hardware: Hardware, chosen: Fit) -> Iter
         if chosen.fraction < hardware.most_fraction:
             why = f"the weights, {REQUESTS} full requests and a guessed {gib(OVERHEAD)} for the engine"
         yield _Line(engine.memory.flag, chosen.fraction, why)
-    yield _Line(starter.context_flag, chosen.context, _why_context(config, chosen))
+    # The limit of a model that embeds or reranks is often in its tokenizer's files, below its config's.
+    is_shortened = chosen.context < sizing.context_length(config)
+    if is_shortened or model.weights == "gguf" or not _task(model):
+        yield _Line(starter.context_flag, chosen.context, _why_context(config, chosen))
     special = starter.by_model_type.get(str(config.get("model_type")), {})
     for flags in (starter.always, starter.for_hybrids if is_hybrid(config) else {}, special):
         yield from (_Line(flag, value, why) for flag, (value, why) in flags.items())

@@ -5,6 +5,16 @@ from collections.abc import Mapping
 from typing import Any
 
 Config = Mapping[str, Any]
+# Designs name their limit differently, and an engine refuses a context beyond the least.
+_CONTEXT_KEYS = (
+    "max_position_embeddings",
+    "n_positions",
+    "max_seq_len",
+    "seq_length",
+    "seq_len",
+    "max_sequence_length",
+    "max_seq_length",
+)
 
 
 def text_config(config: Config) -> Config:
@@ -41,7 +51,7 @@ def odd_experts(config: Config, ways: int) -> str:
 def context_length(config: Config, written: object = None) -> int:
     """`written` is a flag's value, such as `128K`; without one, the model's own. 0 where it is no number."""
     if written is None:
-        return count(config, "max_position_embeddings")
+        return min(filter(None, (count(config, key) for key in _CONTEXT_KEYS)), default=0)
     match = re.fullmatch(r"([0-9]{1,10})([kKmM]?)", str(written))
     return int(match[1]) * {"": 1, "k": 1000, "K": 1024, "m": 1000**2, "M": 1024**2}[match[2]] if match else 0
 

@@ -230,3 +230,13 @@ def test_a_shipped_recipe_is_copied_and_nothing_is_overwritten(home):
     assert Path("recipes/mine.yaml").read_text() == (shipped_dir("recipes") / "qwen35-122b.yaml").read_text()
     assert new("qwen3-small", "-o", "recipes/mine.yaml", expect=2)["findings"][0]["code"] == "output_exists"
     assert "qwen3-small" in new("qwen3-smal", expect=2)["findings"][0]["fix"]
+
+
+def test_no_context_is_asked_for_that_the_engine_would_refuse():
+    older = {"model_type": "chatglm", "num_layers": 40, "seq_length": 8192}
+    assert written(18 * GB, older).recipe.args["max-model-len"] == "8192"
+    # Two of its positions are padding, and its tokenizer says 8192.
+    reranker = config(
+        "xlm-roberta", 24, 16, 16, 8194, head_dim=64, architectures=["XLMRobertaForSequenceClassification"]
+    )
+    assert "max-model-len" not in written(2 * GB, reranker).recipe.args
