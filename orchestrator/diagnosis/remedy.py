@@ -23,9 +23,10 @@ _SETTING = re.compile(
 )
 _WORD = r"\w(?:[\w.:/+-]*\w)?"
 _PROSE = "to|or|and|a|an|the|if|when|for|with|in|as|so|is|too|only|instead|first|flag|option|argument|value|[a-z]+ly"
+_PROSE += "|lower|higher|smaller|larger|again|here"
 _VALUE = re.compile(
-    rf"""[`'"]?(?:=| to (?:at most |at least )?| )[`'"]?(?!(?:{_PROSE})\b)(?P<value>/?{_WORD})[`'"]?"""
-    r"(?=$|[,;)]|\.(?: |$)| \(| --| (?:or|and|to|for|in|with|instead)\b)"
+    rf"""[`'"]?(?:=| to (?:at most |at least )?| )[`'"]?(?!(?:{_PROSE})\b)(?P<value>(?:/|-(?=\d))?{_WORD})[`'"]?"""
+    r"(?=$|[;)]|,(?!\d)|\.(?: |$)| \(| --| (?:or|and|to|for|in|with|instead)\b)"
 )
 _SWITCH = ("enable-", "disable-", "no-", "allow-", "trust-", "enforce-", "skip-")
 _VERB = re.compile(
@@ -41,7 +42,8 @@ _ORDER = re.compile(
 )
 _ASIDE = re.compile(r" (?:when|if|unless|because|since|instead of|rather than|but got) ")
 _PIP = re.compile(
-    r"""pip3? install (?:(-U|--upgrade) )?["']?([A-Za-z][\w-]*(?:\[[\w,-]+\])?(?:[<>=]=[\w.]*\w)?)(?![\w+:])"""
+    r"""pip3? install (?:(-U|--upgrade) )?["']?(?!(?:git|the|an?|it|them|this|to)\b(?!-))"""
+    r"""([A-Za-z][\w-]*(?:\[[\w,-]+\])?(?:[<>=]=[\w.]*\w)?)(?![\w+:])((?: [\w.=<>\[\]-]+)*)"""
 )
 _MODULE = re.compile(r"No module named '([\w.]+)'|cannot import name '\w+' from '([\w.]+)'")
 _UNKNOWN = re.compile(r"(?:unrecognized arguments|invalid argument|unknown argument): (-.*)")
@@ -85,8 +87,11 @@ def remedy(line: str) -> str:
 def advice(line: str) -> str:
     """What the line itself tells its reader to do, and the same in a recipe's terms."""
     text = _message(line)
-    if (pip := _PIP.search(text)) and pip[2] != "git":
-        command = shlex.join(["pip", "install", *filter(None, pip.groups())])
+    if pip := _PIP.search(text):
+        # Only quotes tell a second package from the next word of the sentence.
+        is_quoted = text[pip.start() - 1 : pip.start()] == "`" and text[pip.end() : pip.end() + 1] == "`"
+        more = pip[3].split() if is_quoted else re.findall(r" (--(?:no-build-isolation|no-deps|upgrade|pre))\b", pip[3])
+        command = shlex.join(["pip", "install", *filter(None, pip.group(1, 2)), *more])
         return f"The engine asks for `{command}`. Add that line to the recipe's `before`, or use an image that has it."
     said, changes = [], []
     for sentence in re.split(r"(?<!e\.g)(?<!i\.e)[.!] +", text):
@@ -117,7 +122,7 @@ def _settings(text: str) -> Iterator[_Setting]:
 def _changes(order: str) -> Iterator[str]:
     order = _ASIDE.split(order)[0]
     for setting in _settings(order):
-        verbs = list(_VERB.finditer(order, 0, setting.start))
+        verbs = [one for one in _VERB.finditer(order, 0, setting.start) if order[one.start() - 1 : one.start()] != "-"]
         verb, given = verbs[-1].lastgroup if verbs else "change", _VALUE.match(order, setting.end)
         # In "disable the cache with --size 0", the flag is the means.
         is_object = bool(verbs) and re.fullmatch(r" (?:the |with )?[`'\"]?", order[verbs[-1].end() : setting.start])

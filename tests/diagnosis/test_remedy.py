@@ -39,6 +39,10 @@ NAMED = {
     "ValueError: Not with widgets. Disable enable_prefix_caching.": ["args.enable-prefix-caching=false"],
     "ValueError: It is old. To bypass, pass `--allow-old-widgets`.": ["args.allow-old-widgets=true"],
     "ValueError: Too many. Please lower max_num_seqs to at most 12 or increase max_loras.": ["args.max-num-seqs=12"],
+    "ValueError: Too long. Please set --widget-width to 4,096 or less.": [],
+    "ValueError: Too many. Please set --widget-count lower.": [],
+    "ValueError: No chunks here. Please set --widget-chunk -1.": ["args.widget-chunk=-1"],
+    "ValueError: Both. Do not use --enable-widgets with --gadget-mode none.": ["args.enable-widgets="],
     "ValueError: Not here. Use a different --widget-backend for quantized models.": [],
     "ValueError: Not here. Set `--widget-count` greater than 1.": [],
     "ValueError: max_num_batched_tokens (16) must be greater than or equal to max_num_seqs (256).": [
@@ -59,6 +63,7 @@ SILENT = [
     "torch.OutOfMemoryError: CUDA out of memory. Try setting PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True",
     "RuntimeError: It broke. Set TORCHDYNAMO_VERBOSE=1 for the internal stack trace.",
     "ValueError: The ranks disagree. Set `--node-rank 0`.",
+    "ImportError: Please pip install the package for widgets.",
     "OSError: /srv/max_model_len/config.json is not valid",
 ]
 
@@ -92,6 +97,8 @@ def test_a_name_that_is_no_cure_is_not_offered(error):
     ("error", "said"),
     [
         ("ImportError: Audio needs more. Run `pip install vllm[audio]` first.", "`pip install 'vllm[audio]'`"),
+        ("ImportError: Images need more. Run `pip install timm einops`.", "`pip install timm einops`"),
+        ("ImportError: Run pip install knobs --no-build-isolation first.", "`pip install knobs --no-build-isolation`"),
         ("ModuleNotFoundError: No module named 'widgets'", "image that has `widgets`"),
         ("ImportError: cannot import name 'Knob' from 'widgets.parts'", "installed `widgets` is not the version"),
     ],
