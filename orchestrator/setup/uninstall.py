@@ -78,7 +78,8 @@ def finding(inventory: Inventory, records: bool, models: Sequence[str]) -> Itera
             shell = opened.enter_context(closing(shell_from_here(inventory, node)))
             facts = with_its_cache(gather(shell), node)
             paths = [f"{facts.state}/{name}" for name in (*_WORKING_FILES, *(_RECORDS if records else ()))]
-            paths += [f"{facts.hub}/models--{name.replace('/', '--')}" for name in models]
+            if repos := [f"{facts.hub}/models--{name.replace('/', '--')}" for name in models]:
+                paths += [*repos, *shell.call("storage", deadline=300, action="own_blobs", repos=repos)]
             root_files = [autostart.SERVICE, autostart.TIMER, *_RULES]
             seen = shell.call("leftovers", deadline=300, action="find", paths=paths, root_files=root_files)
             hidden = seen.pop("hidden_files")

@@ -2,10 +2,12 @@
 
 from datetime import UTC, datetime
 
+from orchestrator.config.load import load_inventory
 from orchestrator.config.spec import Pins, Weights
 from orchestrator.records.store import Request, create_record
-from orchestrator.setup.uninstall import recorded_models
+from orchestrator.setup.uninstall import finding, recorded_models
 from tests.hosts import spec_for
+from tests.operations.test_clean import disk  # noqa: F401 - a fixture.
 
 
 def test_only_models_that_ran_from_the_cache_are_removed(tmp_path, monkeypatch):
@@ -22,3 +24,10 @@ def test_only_models_that_ran_from_the_cache_are_removed(tmp_path, monkeypatch):
         record = create_record(Request(trigger="up", user="ops", started=datetime.now(UTC)), spec, {})
         record.save("report", record.bare_report(verdict, ""))
     assert recorded_models() == ["o/ran"]
+
+
+def test_models_go_with_the_shared_files_that_no_other_links_to(disk):  # noqa: F811
+    for name, blob in {"o/one": "ab1", "o/two": "ab1", "o/three": "ab2", "theirs/four": "ab2"}.items():
+        disk.repo(name, shared=blob)
+    with finding(load_inventory(str(disk.home / "here.yaml")), False, ["o/one", "o/two", "o/three"]) as (found,):
+        assert [path for path in found.paths if "/blobs/" in path] == [str(disk.hub / "blobs/ab/ab1")]

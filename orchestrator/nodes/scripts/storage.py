@@ -10,7 +10,7 @@ import shutil
 import subprocess
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Iterator
+from typing import Any, Callable, Iterator
 
 WEIGHTS = (".safetensors", ".bin", ".pt", ".pth")
 CONFIGS = {"config.json", "params.json", "adapter_config.json"}
@@ -38,6 +38,14 @@ def shared_blobs(repo: Path) -> set[Path]:
     store = Path(os.path.realpath(repo.parent / "blobs"))
     blobs = repo.glob("blobs/*") if "--" in repo.name and not repo.is_symlink() else ()
     return {target for target in (Path(os.path.realpath(blob)) for blob in blobs) if store in target.parents}
+
+
+def own_blobs(repos: list[str]) -> list[str]:
+    """Those in the shared store that only these repositories link to."""
+    going = set(map(Path, repos))
+    others = {other for repo in going for other in repo.parent.glob("*--*")} - going
+    blobs = {blob for repo in going for blob in shared_blobs(repo)}
+    return sorted(map(str, blobs.difference(*map(shared_blobs, others))))
 
 
 def measured(kind: str, name: str, paths: list[Path]) -> dict[str, Any]:
@@ -186,9 +194,7 @@ def remove(kind: str, paths: list[str], image: str, tags: list[str], tool: str |
             with suppress(OSError):
                 docker("run", *options, "--entrypoint=find", tool, "/cache", "-mindepth", "1", "-delete")
         if kind == "weights":
-            repo = Path(paths[0])
-            others = (shared_blobs(other) for other in repo.parent.glob("*--*") if other != repo)
-            paths = [*paths, *sorted(map(str, shared_blobs(repo).difference(*others)))]
+            paths = [*paths, *own_blobs(paths[:1])]
         if any(map(needs_root, paths)):
             return {"why": "it holds files that this user may not remove", "command": f"sudo rm -r {shlex.join(paths)}"}
         for path in map(Path, paths):
@@ -202,4 +208,5 @@ def remove(kind: str, paths: list[str], image: str, tags: list[str], tool: str |
 
 
 def main(action: str, **arguments: Any) -> Any:
-    return survey(**arguments) if action == "survey" else remove(**arguments)
+    actions: dict[str, Callable[..., Any]] = {"survey": survey, "own_blobs": own_blobs, "remove": remove}
+    return actions[action](**arguments)
