@@ -14,7 +14,7 @@ from orchestrator.disk import state_dir
 from orchestrator.errors import OrchestrateError, Refusal
 from orchestrator.nodes.cluster import Cluster
 from orchestrator.nodes.facts import Facts
-from orchestrator.records.store import Record, newest_first
+from orchestrator.records.store import Record, Request, newest_first
 from orchestrator.records.team import key_file
 from orchestrator.reports.anonymous import SECRET_NAME, Anonymiser
 from orchestrator.rollout.ownership import look_at
@@ -33,7 +33,8 @@ def bundle(inventory: Inventory, number: int, users: list[str], hosts: list[str]
         seen = look_at(cluster, [node.name for node in inventory.nodes], brief=False)
     specs = _specs(record)
     inventories = [inventory, *(spec.inventory for spec in specs)]
-    people = [who.partition("@")[::2] for who in _who_asked()]
+    requests = list(_requests())
+    people = [request.user.partition("@")[::2] for request in requests]
     places = [place for one in inventories for node in one.nodes if (place := one.destination(node))]
     found = [facts for facts in seen.values() if isinstance(facts, Facts)]
     hide = Anonymiser(
@@ -41,6 +42,7 @@ def bundle(inventory: Inventory, number: int, users: list[str], hosts: list[str]
             *_stored_secrets(),
             *_written_secrets(specs),
             *(hook for one in inventories for hook in one.hooks.values() if "://" in hook),
+            *(sent for one in requests for sent in one.sent.values() if isinstance(sent, str) and "://" in sent),
         ],
         users=[
             *(name for facts in found for name in (facts.user, Path(facts.home).name)),
@@ -51,6 +53,7 @@ def bundle(inventory: Inventory, number: int, users: list[str], hosts: list[str]
         hosts=[
             *(node.name for one in inventories for node in one.nodes),
             *(facts.hostname for facts in found),
+            *(rank.head.partition("@")[2] for facts in found for rank in (*facts.instances, *facts.foreign)),
             *(place.host for place in places),
             *(host for _, host in people),
             *hosts,
@@ -109,10 +112,10 @@ def _specs(record: Record) -> list[Spec]:
     return specs
 
 
-def _who_asked() -> Iterator[str]:
+def _requests() -> Iterator[Request]:
     for record in newest_first():
         with suppress(Refusal):
-            yield record.request().user
+            yield record.request()
 
 
 def _stored_secrets() -> Iterator[str]:

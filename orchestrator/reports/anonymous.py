@@ -13,13 +13,14 @@ SECRET_NAME = re.compile(r"(?i)(^|[\W_])(api_?keys?|keys?|token|secrets?|passw(o
 # Secrets that nobody declared, known by their shape or by what precedes them.
 _UNDECLARED = re.compile(
     r"\b(?:hf_|sk-|ghp_|nvapi-)[\w-]{16,}|(?<=://)[^\s/@:]+:[^\s/@]+(?=@)|(?<=Bearer )[\w.~+/=-]{8,}"
-    r"|(?<=--api-key[= ])[^\s'\"]+"
+    r"|(?<=--api-key[= ])[^\s'\"]+|(?:(?<=KEY=)|(?<=TOKEN=)|(?<=SECRET=)|(?<=PASSWORD=))['\"]?[^\s'\"$]+"
 )
 # These tell nothing about anybody.
 _COMMON = {"root", "user", "localhost", "orchestrate", "autostart", "local"}
 # Not in the middle of a word, though an escape such as `\n` or `%2F` may come right before.
 _START = r"(?:(?<![^\W_])|(?<=\\[nrt])|(?<=%[0-9A-F]{2}))"
 _END = r"(?![^\W_])"
+_HOME = r"(?P<home>(?:(?<=/home/)|(?<=/Users/))(?!USER\d)[a-z_][\w-]*(?:\.[\w-]+)*)"
 _ADDRESSES = (
     r"(?P<ipv4>(?<!\d)(?<!\d\.)\d{1,3}(?:\.\d{1,3}){3}(?!\.?\d))",
     rf"(?P<hardware>{_START}[0-9a-f]{{2}}(?::[0-9a-f]{{2}}){{5}}(?!:?[0-9a-f]))",
@@ -40,7 +41,7 @@ class Anonymiser:
         self._networks: dict[object, dict[object, int]] = {}
         longest_first = "|".join(map(re.escape, sorted(self._names, key=len, reverse=True))) or "(?!)"
         known = f"(?P<name>{_START}(?:{longest_first}){_END})"
-        self._pattern = re.compile("|".join([re.escape(REDACTED), *_ADDRESSES, known]), re.IGNORECASE)
+        self._pattern = re.compile("|".join([re.escape(REDACTED), *_ADDRESSES, known, _HOME]), re.IGNORECASE)
 
     def __call__(self, text: str) -> str:
         text = _UNDECLARED.sub(REDACTED, self._redact(without_colours(self._redact(text))))
@@ -56,6 +57,9 @@ class Anonymiser:
     def _stand_in(self, match: re.Match[str]) -> str:
         if match.lastgroup == "name":
             return self._names.get(match[0].lower(), REDACTED)
+        if match.lastgroup == "home" and (name := match[0].lower()) not in _COMMON:
+            users = sum(known.startswith("USER") for known in self._names.values())
+            return self._names.setdefault(name, f"USER{users + 1}")
         if match.lastgroup == "hardware":
             return self._numbered("hardware", match[0].lower())
         try:

@@ -1,6 +1,7 @@
 import json
 import re
 import shlex
+from dataclasses import replace
 from pathlib import Path
 from zipfile import ZipFile
 
@@ -10,6 +11,7 @@ from orchestrator.operations import bundle
 from orchestrator.records.report import Report
 from orchestrator.records.store import Record
 from tests.config.support import ROOT, cli, write
+from tests.hosts import Host
 
 
 def contents(path):
@@ -50,3 +52,20 @@ def test_a_bundle_goes_where_it_is_told_and_replaces_only_a_bundle(owner):
         assert json.loads(cli(*words, "-o", "out.zip", "--json").stdout) == {"format": 1, "path": "out.zip"}
     assert cli(*words, "-o", "here.yaml").exit_code == 2 and "nodes" in Path("here.yaml").read_text()
     assert cli("report", "9", *words[2:]).exit_code == cli(*words, "--html").exit_code == 2
+
+
+def test_a_bundle_holds_neither_a_webhook_that_was_only_sent_nor_another_head(owner, monkeypatch):
+    record, look_at = Record(1), bundle.look_at
+    record.save("job", record.request().model_copy(update={"sent": {"webhook": "http://127.0.0.1:1/planted-hook"}}))
+
+    (stranger := Host()).ours("theirs")
+
+    def with_a_strangers_rank(*args, **options):
+        return {
+            name: replace(facts, foreign=(replace(stranger.instances[0], head="7@planted-head"),))
+            for name, facts in look_at(*args, **options).items()
+        }
+
+    monkeypatch.setattr(bundle, "look_at", with_a_strangers_rank)
+    assert cli("report", "1", "--bundle", "-i", "./here.yaml", "-o", "out.zip").exit_code == 0
+    assert "planted" not in str(files := contents("out.zip")) and "7@HOST" in files["nodes/HOST1.json"]

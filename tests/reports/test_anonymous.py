@@ -44,6 +44,11 @@ def test_any_text_is_taken_and_a_second_pass_changes_nothing(text):
         ("192.0.2.10 ::ffff:192.0.2.10 0:0:0:0:0:ffff:c000:020a", "ADDRESS1-1 ::ffff:ADDRESS1-1 ADDRESS1-1"),
         ("[2001:db8::1]:80 2001:db8::1:29501 4c:bb:47:00:11:22", "[ADDRESS1-1]:80 ADDRESS1-1:29501 ADDRESS2-1"),
         ("https://me:pw@hub.test hf_" + "a" * 30, "https://[redacted]@hub.test [redacted]"),
+        ("cd /home/kim/m /Users/kim /home/lee /home/ops", "cd /home/USER2/m /Users/USER2 /home/USER3 /home/USER1"),
+        (
+            "export WANDB_API_KEY='abc' DB_PASSWORD=abc A_KEY=$B",
+            "export WANDB_API_KEY=[redacted]' DB_PASSWORD=[redacted] A_KEY=$B",
+        ),
         ("--api-key abc Bearer abcdefgh1", "--api-key [redacted] Bearer [redacted]"),
         *((same, same) for same in ("stops at 12:30:45 on 127.0.0.1, 0.0.0.0 and ::1", "c10::Error in vLLM 0.17.1")),
     ],
