@@ -11,7 +11,7 @@ from orchestrator.cli.connection import at_head, new_request, with_workers
 from orchestrator.cli.following import finish, own_secrets, roll_out
 from orchestrator.cli.options import Alongside, Detach, InventoryOption, Json, RecipeArgument, Settings, TakeOver, Yes
 from orchestrator.cli.output import Result, can_ask, note, refuse_unless_agreed, show, warn
-from orchestrator.cli.suggestions import remember_recipe
+from orchestrator.cli.suggestions import going_back_to, remember_recipe
 from orchestrator.config.secrets import make_key, save_secret
 from orchestrator.config.spec import Spec
 from orchestrator.errors import OrchestrateError, Refusal
@@ -80,6 +80,7 @@ def rollback(
     with at_head(inventory) as head:
         source, spec = head.call(submit.rollback_target, number)
         spec = spec.model_copy(update={"inventory": head.inventory})
+        going_back_to(spec.name, source)
         note(f"Going back to rollout {source} of {spec.name}.")
         request, secrets = new_request("rollback", replays=source), own_secrets(spec)
         request = request if yes else _approved(head, spec, secrets, request)
@@ -136,5 +137,5 @@ def _roll_out(head: Head, start: Callable[[], int], detach: bool, as_json: bool)
         finish(head, roll_out(head, start), as_json)
     head.ensure_workers()
     number = start()
-    remember_recipe()
+    remember_recipe(number)
     show(Started(number=number), as_json, f"Rollout {number} has started. `orchestrate attach` follows it.")

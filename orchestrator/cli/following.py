@@ -82,7 +82,7 @@ def exit_code(report: Report) -> Exit:
 def shown(head: Head, report: Report, *, quietly: bool) -> Report:
     """Prints the short form, and gives the report with commands that work here."""
     if report.endpoint:
-        remember_recipe()
+        remember_recipe(report.number)
     copy = None if head.is_this_machine else _keep_copy(head.inventory, report)
     report = completed(with_curls_for_here(head, report))
     if not quietly:

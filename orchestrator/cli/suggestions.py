@@ -4,12 +4,13 @@ A message is written where nobody knows how the user got there, so it says `orch
 terminal that gains the inventory, the recipe's path and its settings.
 """
 
+import math
 import re
 import shlex
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, TypeVar
@@ -26,6 +27,7 @@ _COMMAND = re.compile(
     r"(?<=`)orchestrate [a-z][^`\n]*(?=`)|(?:^|(?<=: )|(?<=&& ))orchestrate [a-z][^`\n]*?(?= &&| +#|$)", re.MULTILINE
 )
 _TAKES_A_RECIPE = ("up", "pull", "plan", "doctor", "validate")
+_KEPT_SOURCES = 100
 _TO_FILL_IN = ("RECIPE", "NAME")
 # Without a name these fail or, where a second deployment runs, may act on that one.
 _NEEDS_A_NAME = ("up", "pull", "plan", "down")
@@ -42,7 +44,8 @@ class Source(Value):
 
 class _Sources(Value):
     format: Literal[1] = 1
-    by_inventory: dict[str, dict[str, Source]] = {}
+    by_inventory: dict[str, dict[str, dict[int, Source]]] = {}
+    """Then by deployment, and by the rollout since which it held."""
 
 
 @dataclass(frozen=True)
@@ -69,26 +72,33 @@ class Typed:
         return ["-i", self.inventory] if self.inventory and len(set(self._inventories)) > 1 else []
 
     @cached_property
-    def sources(self) -> dict[str, Source]:
-        """By deployment: the recipe in this command, and those that earlier ones deployed from here."""
+    def _own(self) -> dict[str, Source]:
+        """The recipe in this command, by its deployment."""
         from orchestrator.config.load import deployment_name
 
-        known = _stored().by_inventory.get(self._inventories[0], {})
         if self.recipe and (path := _resolved("recipes", self.recipe)):
-            name = deployment_name(find("recipes", self.recipe))
-            return known | {name: Source(path=path, settings=self.settings)}
-        return known
+            return {deployment_name(find("recipes", self.recipe)): Source(path=path, settings=self.settings)}
+        return {}
+
+    def deployed_from_here(self, name: str, until: float = math.inf) -> Source | None:
+        known = _stored().by_inventory.get(self._inventories[0], {}).get(name, {})
+        return known.get(max((number for number in known if number <= until), default=0))
 
     def recipe_words(self, name: str) -> list[str]:
         by_name = _resolved("recipes", name)
-        source = self.sources.get(name)
+        source = self._own.get(name) or self.deployed_from_here(name)
         if source is None or not Path(source.path).is_file():
             return [name if by_name else f"PATH/TO/{name}.yaml"]
         settings = [word for setting in source.settings for word in ("--set", setting)]
         return [name if by_name == source.path else source.path, *settings]
 
-    def remember(self) -> None:
-        everything = _stored().by_inventory | {self._inventories[0]: self.sources}
+    def remember(self, number: int) -> None:
+        everything = _stored().by_inventory
+        for name, source in self._own.items():
+            known = everything.setdefault(self._inventories[0], {})
+            # Higher numbers are of a head that has since been set up anew.
+            earlier = sorted(item for item in known.get(name, {}).items() if item[0] < number)
+            known[name] = dict(earlier[-_KEPT_SOURCES:]) | {number: source}
         with suppress(OSError, OrchestrateError):
             save(_sources_file(), _Sources(by_inventory=everything))
 
@@ -105,10 +115,18 @@ def suggesting_for(typed: Typed) -> Iterator[None]:
         _typed.reset(token)
 
 
-def remember_recipe() -> None:
+def remember_recipe(number: int) -> None:
     """Called once this command's recipe is what runs, so that later commands can suggest it."""
     if (typed := _typed.get()) and typed.recipe:
-        typed.remember()
+        typed.remember(number)
+
+
+def going_back_to(name: str, number: int) -> None:
+    """A rollback stands for the `up` that made that rollout, whose settings a later one may have changed."""
+    if typed := _typed.get():
+        latest = typed.deployed_from_here(name)
+        if source := typed.deployed_from_here(name, number) or (latest and Source(path=latest.path)):
+            _typed.set(replace(typed, recipe=source.path, settings=source.settings))
 
 
 def _sources_file() -> Path:

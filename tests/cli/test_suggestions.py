@@ -50,6 +50,16 @@ def test_after_a_failed_check_the_next_step_relaunches_the_same_recipe_from_any_
     assert Record(load_state().of("chat").current).spec().recipe.env == {"X": "a && b"}
 
 
+def test_after_a_rollback_the_settings_of_that_rollout_are_suggested(owner):
+    cli("up", *CHAT, "--set", "env.X=good")
+    good = json.loads(cli("check", *HERE, "--json").stdout)["number"]
+    assert cli("up", *CHAT, "--set", "model=/slow").exit_code == 1
+    assert cli("rollback", str(good), *HERE).exit_code == 0
+    owner.broken.add("/old")
+    step = json.loads(cli("check", *HERE, "--json").stdout)["next_step"]
+    assert "--set env.X=good" in step and "/slow" not in step
+
+
 def test_the_settings_of_a_failed_up_are_not_suggested_later(owner):
     cli("up", *CHAT)
     assert cli("up", *CHAT, "--set", "model=/bad").exit_code == 1
