@@ -13,7 +13,7 @@ from orchestrator.nodes.facts import Facts
 from orchestrator.records.events import Emit
 from orchestrator.records.journal import Journal
 from orchestrator.records.lock import Lock
-from orchestrator.records.report import Report, Verdict
+from orchestrator.records.report import SERVING, Report, Verdict
 from orchestrator.records.state import Deployment, load_state, update_state
 from orchestrator.records.store import Record
 from orchestrator.records.team import load_team, save_team
@@ -164,7 +164,8 @@ class Rollout:
         ranks, tail = prepared.assessment.plan.ranks, None if self.owns_ranks else _LINES_OF_AN_OLD_LOG
         adopted, loaded = not self._launched, False
         with suppress(Refusal):
-            loaded = adopted and Record(self._before.current or 0).report().readiness is not None
+            earlier = Record(self._before.current or 0).report()
+            loaded = adopted and (earlier.readiness is not None or earlier.verdict in SERVING)
         logs, halt = self.record.logs, self._control.halt
         return Watch(prepared.context, ranks, self.journal, logs, halt, tail=tail, adopted=adopted, loaded=loaded)
 

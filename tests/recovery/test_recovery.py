@@ -1,7 +1,7 @@
 """Rollouts and repairs, with the runner killed before each change."""
 
 import itertools
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 
 import pytest
@@ -12,6 +12,8 @@ from orchestrator.operations.down import down
 from orchestrator.records.state import load_state
 from orchestrator.records.store import Record, newest_first
 from orchestrator.recovery import repair
+from orchestrator.rollout import fast_load, phases
+from orchestrator.rollout.verify import Outcome
 from tests.world import OLD, Killed
 
 
@@ -137,3 +139,11 @@ def test_the_way_back_to_a_stopped_deployment_is_its_own_rollout(worlds):
     world = worlds()
     (stopped,) = world.up("other", "/new").stopped
     assert (stopped.first, stopped.restart) == ("orchestrate down other", "orchestrate rollback 1")
+
+
+def test_a_server_that_was_too_busy_for_one_up_is_not_given_the_time_of_a_load_by_the_next(worlds, monkeypatch):
+    world, loaded = worlds(), []
+    monkeypatch.setattr(phases, "Watch", lambda context, *_, **how: loaded.append(how["loaded"]) or nullcontext())
+    monkeypatch.setattr(phases, "await_server", lambda _: Outcome("inconclusive"))
+    monkeypatch.setattr(fast_load, "may_be_the_loader", lambda *_: False)
+    assert [world.up().verdict for _ in range(2)] == ["inconclusive"] * 2 and loaded[-1]
