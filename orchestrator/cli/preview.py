@@ -53,7 +53,7 @@ def _plan_lines(planned: Plan) -> Iterator[str]:
     if planned.offline:
         yield "Offline: what to stop and copy, interface names, RDMA devices and the model's path come from the nodes."
     if planned.unchanged:
-        yield "The running ranks already match, so `up` would only probe them."
+        yield "The running ranks already match, so `up` would restart nothing."
     if planned.loader:
         yield f"load  {planned.loader}"
     yield from (f"stop  {stop.node}: {stop.kind} {stop.name}: {stop.reason}" for stop in planned.stops)

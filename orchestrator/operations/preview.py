@@ -69,7 +69,7 @@ def online_plan(spec: Spec, secrets: dict[str, str], request: Request, emit: Emi
         if unchanged:
             stops = () if request.replays else tuple(listed_stops(context, assessment))
             return plan.model_copy(update={"unchanged": True, "stops": stops, "findings": request.notes})
-        findings = [*request.notes, *changed, *missing_secrets(context), *waived(spec, plan.findings)]
+        findings = [*request.notes, *changed, *missing_secrets(context), *waived(spec, request, plan.findings)]
         findings += (
             preflight.unchecked_flags(context, plan, staged.holdings) if staged.holdings and not request.replays else ()
         )

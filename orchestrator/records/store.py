@@ -65,6 +65,10 @@ class Request(Value):
     def unattended(self) -> bool:
         return self.trigger in ("boot", "repair")
 
+    @property
+    def ends_an_outage(self) -> bool:
+        return self.unattended or self.trigger == "restore"
+
 
 class _Secrets(Value):
     format: Literal[1] = 1

@@ -2,7 +2,7 @@
 
 import shlex
 import threading
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -62,17 +62,21 @@ def evict(context: Context, assessment: Assessment, record: Record, abandon: thr
     """Gives the facts afterwards, of the nodes that the recipe takes."""
     save_logs(context.cluster, assessment.superseded, record.logs / "stopped", context.secrets.values())
 
+    wary = not record.request().ends_an_outage
+
+    def check(now: Facts) -> None:
+        if wary:
+            fail_if_one_is_back(context, assessment.clearances[now.node].needs, now)
+
     def clear(node: str) -> Facts:
         facts, found = context.facts[node], assessment.clearances.get(node)
         jobs = [stops.steps_for_ours(facts, old) for old in assessment.superseded if old.node == node]
         jobs += [stops.steps_for(facts, stale.workload) for stale in (found.stale if found else ())]
         run_stops(context.cluster, node, jobs)
-        return _await_release(context, assessment, node, abandon, stopped_any=bool(jobs)) if found else facts
+        return _await_release(context, assessment, node, abandon, check, stopped_any=bool(jobs)) if found else facts
 
     def look_again(node: str) -> None:
-        found = assessment.clearances[node]
-        now = gather(context.cluster[node], brief=True) if found.stale else after[node]
-        fail_if_one_is_back(context, found.needs, now)
+        check(gather(context.cluster[node], brief=True) if assessment.clearances[node].stale else after[node])
 
     after = each(dict.fromkeys([*assessment.clearances, *(old.node for old in assessment.superseded)]), clear)
     each(assessment.clearances, look_again)
@@ -92,7 +96,13 @@ def stop_listed(context: Context, assessment: Assessment) -> None:
 
 
 def _await_release(
-    context: Context, assessment: Assessment, node: str, abandon: threading.Event, *, stopped_any: bool
+    context: Context,
+    assessment: Assessment,
+    node: str,
+    abandon: threading.Event,
+    while_held: Callable[[Facts], None],
+    *,
+    stopped_any: bool,
 ) -> Facts:
     shell, before, policy = context.cluster[node], context.facts[node], context.spec.inventory.evict
     if policy.page_cache and sudo.allowed(before, sudo.DROP_CACHES):
@@ -106,7 +116,7 @@ def _await_release(
         facts = gather(shell, brief=True)
         held = _still_held(context, assessment, facts)
         if held:
-            fail_if_one_is_back(context, assessment.clearances[node].needs, facts)
+            while_held(facts)
         if held and held.code not in shown:
             shown.add(held.code)
             context.emit(Event(kind="note", subject=node, text=f"waiting: {held.message}"))

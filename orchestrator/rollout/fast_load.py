@@ -93,7 +93,7 @@ def fall_back(prepared: Prepared, failure: Outcome, record: Record, journal: Jou
     # Whatever has appeared since was not agreed to.
     request = record.request().model_copy(update={"approved": ()})
     assessment = assess_request(context, request, state, record.number)
-    if errors := errors_in([*waived(spec, assessment.plan.findings), *unapproved(assessment, request)]):
+    if errors := errors_in([*waived(spec, request, assessment.plan.findings), *unapproved(assessment, request)]):
         message = f"The load with {dead} failed: {cause.message} A plain one could not follow: {errors[0].message}"
         raise OrchestrateError(message, errors[0].fix, code=errors[0].code, node=errors[0].node)
     # The report goes on naming what the rollout stopped at first.

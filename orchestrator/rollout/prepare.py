@@ -148,7 +148,7 @@ def prepare(context: Context, request: Request, state: State, number: int, lock:
 
     assessment = assessed()
     unwaivable, findings = missing_secrets(context), preflight.check_nodes(context, assessment.plan)
-    refused = unwaivable or errors_in(waived(context.spec, [*findings, *assessment.plan.findings]))
+    refused = unwaivable or errors_in(waived(context.spec, request, [*findings, *assessment.plan.findings]))
     if fetch and not staged and not refused:
         try:
             staged = stage()
@@ -171,7 +171,7 @@ def prepare(context: Context, request: Request, state: State, number: int, lock:
     if fetch and time.monotonic() - began > _FACTS_GO_STALE_SECONDS:
         context = look_around(context.spec, context.cluster, context.secrets, state, context.emit)
         assessment = assessed()
-    findings = waived(context.spec, [*assessment.plan.findings, *findings, *staged.findings])
+    findings = waived(context.spec, request, [*assessment.plan.findings, *findings, *staged.findings])
     findings = list(dict.fromkeys([*unwaivable, *findings, *unapproved(assessment, request)]))
     return Prepared(context, assessment, findings, staged=staged)
 
@@ -209,8 +209,10 @@ def missing_secrets(context: Context) -> list[Finding]:
     ]
 
 
-def waived(spec: Spec, findings: Sequence[Finding]) -> list[Finding]:
-    waivable = set(spec.recipe.waive) - set(_NEVER_WAIVED)
+def waived(spec: Spec, request: Request, findings: Sequence[Finding]) -> list[Finding]:
+    # Nobody is there to end the loop, and until somebody did, nothing would serve.
+    also = ["server_respawns"] if request.ends_an_outage else []
+    waivable = {*spec.recipe.waive, *also} - set(_NEVER_WAIVED)
     return [
         f.model_copy(update={"severity": "warning", "message": f"{f.message} (waived)"})
         if f.severity == "error" and f.code in waivable

@@ -37,7 +37,9 @@ _ONLOOKERS = frozenset({"curl", "nc", "grep", "less", "watch", "ps", "top", "hto
 _PYTHON_ONLOOKER = re.compile(r"multiprocessing\.resource_tracker|/health\b")
 _SET_UP = frozenset({"pip", "pip3", "apt", "apt-get", "dpkg", "git", "patch", "wget", "hf", "huggingface-cli"})
 _LAUNCH_SCRIPT = re.compile(r"(launch|start|serve|entrypoint|run.recipe)[\w-]*\.py|sparkrun")
-_SECRET_FLAG = re.compile(r"-hft|(--|\w+_)[\w-]*(keys?|token|password|secret)", re.IGNORECASE)
+_SECRET_FLAG = re.compile(r"-hft|(--|\w+_)[\w-]*(keys?|token|password|secret)|.*\bBearer", re.IGNORECASE)
+# What leads up to a secret inside a word.
+_BEFORE_A_SECRET = re.compile(r"(keys?|token|password|secret|^-hft)=|\bBearer\s+|://(?=[^/@:]+:[^/@]+@)", re.IGNORECASE)
 _PYTHON = re.compile(r"python[\d.]*")
 
 
@@ -78,11 +80,14 @@ def one_line(argv: Sequence[str]) -> str:
 def without_secrets(argv: Sequence[str]) -> Iterator[str]:
     hiding = False
     for word in argv:
-        flag, equals, _ = word.partition("=")
-        secret = bool(_SECRET_FLAG.fullmatch(flag))
+        flag = bool(_SECRET_FLAG.fullmatch(word))
         # A flag may take several keys.
-        hiding = (secret and not equals) or (hiding and not word.startswith("-"))
-        yield f"{flag}={REDACTED}" if secret and equals else REDACTED if hiding and not secret else word
+        hiding = flag or (hiding and not word.startswith("-"))
+        if hiding and not flag:
+            yield REDACTED
+        else:
+            lead = _BEFORE_A_SECRET.search(word)
+            yield word[: lead.end()] + REDACTED if lead else word
 
 
 def server_kind(argv: Sequence[str]) -> str | None:
@@ -109,6 +114,10 @@ def is_job_on_ray(argv: Sequence[str]) -> bool:
 def is_nameless(argv: Sequence[str]) -> bool:
     """A worker or a bare interpreter, whose name says nothing of the job that it is part of."""
     return bool(worker_kind(argv) or _PYTHON.fullmatch(program(argv)))
+
+
+def is_launcher(argv: Sequence[str]) -> bool:
+    return program(argv) in _LAUNCHERS
 
 
 def is_wrapper(argv: Sequence[str]) -> bool:
@@ -149,7 +158,7 @@ def will_serve(argv: Sequence[str]) -> str | None:
         return server_kind(argv)
     for words in simple_commands(argv):
         docker = program(words) == "docker" and bool({"run", "exec"} & set(words[1:3]))
-        passes_on = docker or program(words) in _LAUNCHERS or program(words).endswith(".sh")
+        passes_on = docker or is_launcher(words) or program(words).endswith(".sh")
         for start in range(len(words) if passes_on else 1):
             kind = server_kind(words[start:]) or (_served_by_image(words, start) if docker else None)
             if kind and kind != RAY and words[start - 1] != "--name":

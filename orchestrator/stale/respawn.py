@@ -1,8 +1,7 @@
 """Finds the loop or supervisor that would start a stopped server again. It names only what is certain. No I/O."""
 
-import posixpath
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from orchestrator.nodes.facts import Process
@@ -16,7 +15,7 @@ _ENDLESS = re.compile(
     r"\b(while\s+(\S*true|:|\[+ (1|true) \]+|sleep [\d.]+\w?)|until\s+false|for\s*\(\([\s;]*\)\))[\s;]*do\b"
 )
 _DO_OR_DONE = re.compile(r"[;&\n]\s*(do|done)\b")
-_LEAVES_THE_LOOP = re.compile(r"([;&|{\n]|\bthen|\belse)\s*(break|exit)\b")
+_LEAVES_THE_LOOP = re.compile(r"([;&|{)\n]|\bthen|\belse)\s*(break|exit|return)\b")
 _IN_THE_BACKGROUND = re.compile(r"(?<![&>])&(?![&>])")
 _GIVES_A_GPU = re.compile(r"--(gpus|runtime|device|privileged)\b")
 
@@ -39,13 +38,24 @@ def _endless_loops(process: Process) -> Iterator[str]:
                 break
 
 
-def _repeats(shell: Process, child: Process) -> bool:
-    def names(text: str) -> bool:
-        return known_as(child.argv) in map(posixpath.basename, re.findall(r"""[^\s;&|()'"]+""", text))
+def _runs(text: str, child: Process) -> bool:
+    """A script that only mentions or watches a program, as with `pgrep vllm` or `docker logs`, does not run it."""
 
+    def called(words: Sequence[str]) -> list[str]:
+        return [program(words), *(words[1:2] if program(words) == "docker" else ())]
+
+    wanted = called(next(programs.simple_commands(child.argv), child.argv))
+    return any(
+        called(words[start:]) == wanted
+        for words in programs.simple_commands([text])
+        for start in range(len(words) if programs.is_launcher(words) or words[0].startswith("$") else 1)
+    )
+
+
+def _repeats(shell: Process, child: Process) -> bool:
     # A script of the loop's may have become the child, with `exec`.
-    by_a_script = not names(_script(shell)) and not _IN_THE_BACKGROUND.search(_script(shell))
-    return any(names(body) or (by_a_script and ".sh" in body) for body in _endless_loops(shell))
+    by_a_script = not _runs(_script(shell), child) and not _IN_THE_BACKGROUND.search(_script(shell))
+    return any(_runs(body, child) or (by_a_script and ".sh" in body) for body in _endless_loops(shell))
 
 
 def launchers(table: ProcessTable, workload: Workload) -> list[Process]:
@@ -66,8 +76,8 @@ def respawner(table: ProcessTable, workload: Workload) -> Process | None:
             typed_in = programs.is_shell(known_as(parent.argv).split()) and not programs.inline_script(parent.argv)
             if typed_in or not (programs.is_wrapper(parent.argv) or programs.is_launch_script(parent.argv)):
                 break
-            # A subshell has its parent's words.
-            child = child if parent.argv == table.by_pid.get(parent.parent, child).argv else parent
+            is_a_subshell = parent.argv == table.by_pid.get(parent.parent, child).argv
+            child = child if is_a_subshell or programs.is_launcher(parent.argv) else parent
     return next((shell for shell in table.facts.processes if _starts_again(shell, workload)), None)
 
 
@@ -81,7 +91,8 @@ def sleeping_loops(table: ProcessTable) -> Iterator[tuple[Process, Workload]]:
     for shell in table.facts.processes:
         for body in _endless_loops(shell):
             kind = programs.will_serve(["sh", "-c", body])
-            asleep = all(programs.is_shell(p.argv) or program(p.argv) == "sleep" for p in table.tree(shell.pid))
+            # With no `sleep` at all, it is a menu that waits for a person.
+            asleep = {program(p.argv) for p in table.tree(shell.pid) if not programs.is_shell(p.argv)} == {"sleep"}
             if kind and asleep and not any(starts([body], found, shell.folder) for found in table.containers):
                 gpus = "" if "docker run" in body and not _GIVES_A_GPU.search(body) else shell.visible_gpus
                 yield shell, Workload(kind, (replace(shell, argv=tuple(body.split()), visible_gpus=gpus),))

@@ -60,5 +60,5 @@ def _asking_for_secrets(runner: str, argv: Sequence[str]) -> str:
         else:
             name = f"SECRET{len(questions) + 1}"
             questions.append(f"printf %s {shlex.quote(flag.rstrip('=') + ': ')} && read -r {name}")
-            words.append(f'{shown}"${name}"')
+            words.append(f'{shown and shlex.quote(shown)}"${name}"')
     return " && ".join([*questions, " ".join([runner, *words])])

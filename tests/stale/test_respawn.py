@@ -12,7 +12,9 @@ from hypothesis import strategies as st
 
 from orchestrator.errors import OrchestrateError
 from orchestrator.findings import errors_in
+from orchestrator.nodes import gather
 from orchestrator.planning.assess import assess
+from orchestrator.records.store import newest_first
 from orchestrator.rollout import evict, intruders
 from orchestrator.stale.decide import Needs
 from orchestrator.text import GIB
@@ -35,6 +37,7 @@ def shell(host, text, *, in_a_file=False):
 def under(host, parent, what):
     if what == "process":
         host.run(parent, VLLM, gib=50)
+    if what in ("process", "asking"):
         return
     host.run(parent, "sleep 5" if what in ("asleep", "detached") else RUN)
     if what != "asleep":
@@ -59,6 +62,8 @@ def assert_refused_until_its_line_is_added(host, parent):
         ("while sleep 5; do docker start glm; done", "detached"),
         ("while :\ndo\n  for n in 1 2; do echo `date` [$n]; done\n  vllm \\\n serve m 2>&1\ndone", "process"),
         ("for ((;;)); do ./serve.sh; done", "process"),
+        ("while true; do A=1 nohup /venv/bin/vllm serve m; done", "process"),
+        ('while true; do sudo docker run --name "$NAME" engine; done', "container"),
     ],
 )
 def test_an_endless_loop_is_refused_and_its_line_stops_no_other_shell(text, what, in_a_file):
@@ -89,6 +94,11 @@ def test_a_supervisor_is_refused_until_it_may_be_stopped(supervisor, in_a_unit, 
         ("while true; do docker logs -f glm; sleep 5; done", "detached"),
         ("while true; do docker run --rm engine vllm serve m --port 9; sleep 5; done", "asleep"),
         ("while true; do echo vllm serve; sleep 5; done", "asleep"),
+        ("vllm serve m & while true; do pgrep -f vllm || echo vllm died; sleep 60; done", "process"),
+        (f"{RUN} & while true; do docker stats --no-stream; sleep 60; done", "container"),
+        ("up() { while true; do vllm serve m && return; done; }; up", "process"),
+        ("while true; do read a; case $a in 1) vllm serve m;; q) exit;; esac; done", "process"),
+        ("while true; do read model; vllm serve $model; done", "asking"),
     ],
 )
 def test_a_loop_that_would_not_bring_a_server_into_our_way_is_not_refused(text, what):
@@ -102,6 +112,46 @@ def test_a_server_that_a_person_started_somewhere_below_a_supervisor_is_not_refu
     host = Host()
     under(host, host.run(host.run(host.login, "supervisord"), between), "process")
     assert not errors_in(planned(host).findings)
+
+
+@pytest.mark.parametrize(
+    "secret",
+    [
+        '-e "HF_TOKEN=hunter2"',
+        "--env=HF_TOKEN=hunter2",
+        "-e TOKEN=hunter2",
+        "-e HF_ENDPOINT=https://ops:hunter2@hub.test",
+        "--health-cmd 'curl -H \"Authorization: Bearer hunter2\"'",
+    ],
+)
+def test_the_line_for_a_loop_holds_none_of_its_secrets(secret):
+    host = Host()
+    under(host, loop := shell(host, f"while true; do docker run {secret} --name glm engine; done"), "container")
+    assert_refused_until_its_line_is_added(host, loop)
+
+
+@pytest.mark.parametrize("cause", ["a reboot", "a crash", "a failed up"])
+def test_what_was_serving_comes_back_beside_a_supervised_server_and_names_it(worlds, monkeypatch, cause):
+    world, host = worlds(), Host()
+    call, supervisor = world.call, host.run(host.login, "supervisord")
+
+    def respawning(script, *, jobs=(), **rest):
+        ours = [job for job in jobs if job[0][0] != "end"]
+        if jobs and (ours != jobs or cause == "a failed up"):
+            host.processes = {pid: one for pid, one in host.processes.items() if one.parent != supervisor.pid}
+            host.run(supervisor, VLLM, started=len(world.looks) + 100)
+        return call(script, jobs=ours, **rest)
+
+    monkeypatch.setattr(world, "call", respawning)
+    monkeypatch.setattr(gather, "read_facts", lambda *_: replace(world.facts(), processes=host.facts().processes))
+    if cause == "a failed up":
+        assert world.up(model="/new").findings[0].code == "server_returned"
+    else:
+        host.run(supervisor, VLLM)
+        assert world.up(model="/new").findings[0].code == "server_respawns"
+        world.end_ranks(reboot=cause == "a reboot")
+    assert world.settle() == ["/old"] and world.launched == ["/old", "/old"]
+    assert "started by supervisord" in next(newest_first()).report().summary
 
 
 @given(st.lists(st.sampled_from(["while true", "do", "done", ";", "\n", "#", "docker", "&"]) | st.text(max_size=4)))

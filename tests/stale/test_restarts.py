@@ -14,7 +14,8 @@ from orchestrator.waiting import poll
 
 PROGRAM = """\
 import json, os, sys
-print(json.dumps([sys.argv, os.getcwd(), os.environ["HF_TOKEN"], os.environ["NCCL_DEBUG"]]), flush=True)
+variables = [os.environ[name] for name in ("HF_TOKEN", "NCCL_DEBUG", "HF_ENDPOINT")]
+print(json.dumps([sys.argv, os.getcwd(), variables]), flush=True)
 sys.stdin.read()
 """
 
@@ -24,12 +25,16 @@ def test_a_process_comes_back_in_its_folder_with_its_variables_and_the_keys_that
     (folder / "toy.py").write_text(PROGRAM)
     argv = [sys.executable, "-IS", "toy.py", "a b;c", "--api-key", "first-secret", "--port", "1"]
     env = {"HF_TOKEN": "second-secret", "NCCL_DEBUG": "x y", "UNRELATED": "third-secret"}
+    env["HF_ENDPOINT"] = "https://ops:url-secret@hub.test"
     with subprocess.Popen(argv, cwd=folder, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as original:
         as_it_was = json.loads(original.stdout.readline())
         table = ProcessTable(gather(LocalShell("a"), brief=True))
     table.containers = []
     command = restarts.command(table, Workload("process", (table.by_pid[original.pid],)))
     assert "-secret" not in command
-    typed, login = b"second-secret\nfirst-secret\n", {"HOME": str(tmp_path), "PATH": os.environ["PATH"]}
+    typed, login = (
+        b"second-secret\nops:url-secret@hub.test\nfirst-secret\n",
+        {"HOME": str(tmp_path), "PATH": os.environ["PATH"]},
+    )
     subprocess.run(["sh", "-c", command], input=typed, env=login, check=True, timeout=60)
     assert json.loads(poll((tmp_path / "toy.py.restarted.log").read_text, deadline=60)) == as_it_was

@@ -1,0 +1,3 @@
+from tests.world import worlds
+
+__all__ = ["worlds"]
