@@ -20,6 +20,17 @@ RestartSec=1
 WantedBy=multi-user.target
 """
 
+HOLD = """\
+import contextlib, ctypes, os, sys
+SEIZE, INTERRUPT, ANY_THREAD = 0x4206, 0x4207, 0x40000000
+for thread in (int(name) for pid in sys.argv[1:] for name in os.listdir(f"/proc/{pid}/task")):
+    for request in (SEIZE, INTERRUPT):
+        ctypes.CDLL(None).ptrace(request, thread, None, None)
+with contextlib.suppress(ChildProcessError):
+    while True:
+        os.waitpid(-1, ANY_THREAD)
+"""
+
 
 def fresh(lab):
     """For tests that are not about first use: the install on the head stays, and `up chat` is ready to type."""
@@ -75,6 +86,14 @@ def next_report(lab, after, timeout=120):
 
 def background(node, command, user="ops"):
     return int(node.run(f"setsid {command} </dev/null >/dev/null 2>&1 & echo $!", user).stdout)
+
+
+def hang(node, pattern):
+    """Holds the matching processes as a debugger would. Like a deadlock, and unlike a pause, that shows in no facts."""
+    node.write("/tmp/hold.py", HOLD)
+    pids = node.run(["pgrep", "-f", pattern]).stdout.split()
+    background(node, f"python3 /tmp/hold.py {' '.join(pids)}", "root")
+    wait_for(lambda: "tracing stop" in node.run(f"cat /proc/{pids[-1]}/status").stdout, "the hang")
 
 
 def alive(node, pid):

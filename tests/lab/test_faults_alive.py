@@ -12,6 +12,7 @@ from tests.lab.driving import (
     codes,
     containers,
     fresh,
+    hang,
     llama_server,
     next_report,
     run_json,
@@ -91,3 +92,16 @@ def test_a_loop_brings_a_server_back(lab):
     report = up(lab)
     assert (report["restarted"], len(report["stopped"]), "beside" in report["summary"]) == (False, 2, False)
     assert list(containers(lab.worker)) == ["orchestrate-chat-spark-b"]
+
+
+@pytest.mark.slow
+def test_silent_server(lab):
+    """The server takes connections and answers nothing, though every rank runs"""
+    lab.recipe("chat", hang_after="2s", ready={"token_timeout": "3s"})
+    up(lab)
+    hang(lab.head, "^llama-server")
+    seen = status(lab, 1)
+    assert (seen["state"], {rank["state"] for rank in seen["ranks"]}) == ("broken", {"running"})
+    assert codes(run_json(lab, "check", expect=1)) == ["generation_hung"]
+    run_json(lab, "autostart", "on", "--every", "1")
+    assert "the server answered nothing" in next_report(lab, 2)["summary"] and answers(lab)
