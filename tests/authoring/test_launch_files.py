@@ -361,6 +361,7 @@ def test_a_compose_project_has_its_given_name_and_the_files_that_its_env_file_li
     [
         ("docker compose run llm acme/other", "`docker compose run` changes"),
         ("docker compose run -e A=1 llm", "`docker compose run` changes"),
+        ("for a in x y; do for b in z; do break 2; done; done; vllm serve acme/$a", "out of several loops"),
         ("sed -i s/a/b/ .env; docker compose up", "This line changes"),
         ("cp other .env; . ./.env; vllm serve $M", "This line changes"),
         ("docker run --mount src=v,dst=/m,volume-subpath=x vllm/vllm-openai /m", "part of a volume"),

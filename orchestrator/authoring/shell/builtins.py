@@ -10,7 +10,7 @@ from orchestrator.authoring.shell.follow import ASSIGNS, Flow, Leave
 from orchestrator.authoring.shell.holes import HOME, is_known, shown
 from orchestrator.authoring.shell.steps import at_lines_of
 from orchestrator.authoring.shell.variables import items
-from orchestrator.authoring.shell.words import Word
+from orchestrator.authoring.shell.words import ShellError, Word
 from orchestrator.config.tree import bad_file
 
 _HARMLESS = {":", "true", "trap", "shopt", "wait", "disown", "umask", "hash", "sleep", "clear"}
@@ -60,6 +60,8 @@ class Shell(Flow):
         name, rest = words[0], words[1:]
         if name in _HARMLESS or name == "false":
             return name != "false"
+        if name in ("break", "continue") and list(rest) not in ([], ["1"]):
+            raise ShellError(f"a `{name}` out of several loops is not followed")
         if name in ("exit", "return", "break", "continue"):
             raise Leave(name, {"0": True, "1": False}.get("".join(rest)), where)
         if name == "exec":
