@@ -21,10 +21,11 @@ MAY_IMPORT = {
     "operations": BELOW,
     "recovery": BELOW,
     "rollout": BELOW,
-    "preflight": {"staging", "planning", "records", "nodes", "config"},
+    "preflight": {"staging", "planning", "stale", "records", "nodes", "config"},
     "staging": {"planning", "records", "nodes", "config"},
     "planning": {"stale", "records", "nodes", "config"},
     "stale": {"records", "nodes", "config"},
+    "gateway": {"records", "config"},
     "reports": {"records", "config"},
     "records": {"config"},
     "nodes": {"config"},
@@ -35,7 +36,12 @@ MAY_IMPORT = {
 }
 # The package's exports, and the two programs that `python -m` starts. Installed units call the second.
 ENTRY_POINTS = {"__init__.py", "__main__.py", "rollout/__main__.py"}
-ONLY_IMPORTER = {"fabric": "nodes/ssh.py", "paramiko": "nodes/ssh.py", "httpx": "readiness/client.py"}
+ONLY_IMPORTERS = {
+    "fabric": ["nodes/ssh.py"],
+    "paramiko": ["nodes/ssh.py"],
+    "httpx": ["readiness/client.py", "gateway/upstream.py"],
+    "uvicorn": ["gateway/server.py"],
+}
 
 
 def imports():
@@ -84,9 +90,9 @@ def test_no_modules_import_each_other():
     assert order.index("orchestrator.config.recipe") < order.index("orchestrator.rollout.phases")
 
 
-def test_each_transport_library_has_one_importer():
-    found = {(module[0], str(path)) for path, module in imports() if module[0] in ONLY_IMPORTER}
-    assert found == set(ONLY_IMPORTER.items())
+def test_each_transport_library_stays_in_its_own_files():
+    found = {(module[0], str(path)) for path, module in imports() if module[0] in ONLY_IMPORTERS}
+    assert found == {(library, path) for library, paths in ONLY_IMPORTERS.items() for path in paths}
 
 
 def test_links_in_the_docs_lead_somewhere():

@@ -45,6 +45,7 @@ class Connection(Result):
     deployment: str
     base_url: str
     model: str
+    aliases: tuple[str, ...]
     key_variable: str | None
     timeout: int
     tunnel: str
@@ -92,7 +93,7 @@ def _print_settings(client: ClientSettings) -> None:
 
 def _overview(found: Connection) -> Iterator[str]:
     yield f"{found.deployment}: {found.base_url}"
-    yield f"  model: {found.model}"
+    yield f"  model: {' or '.join(found.aliases) or found.model}"
     yield f"  key: {f'${found.key_variable}' if found.key_variable else 'none'}"
     width = max(map(len, CLIENTS))
     yield from (f"  {one.name:{width}}  {one.standing:8}  {one.reason}" for one in found.clients)
@@ -100,7 +101,7 @@ def _overview(found: Connection) -> Iterator[str]:
 
 def _connection(head: Head, server: Endpoint, names: list[str]) -> Connection:
     url, tunnel, advice = _way_there(head, server)
-    timeout = max(_SHORTEST_TIMEOUT, math.ceil(2 * (server.load_seconds or 0)))
+    timeout = math.ceil(max(_SHORTEST_TIMEOUT, 2 * (server.load_seconds or 0), server.hold))
     target = Target(url, server.model, server.key_variable, timeout, server.task, server.context)
     preamble, clients = list(_preamble(head, server, url)), []
     for name in names:
@@ -124,6 +125,7 @@ def _connection(head: Head, server: Endpoint, names: list[str]) -> Connection:
         deployment=server.deployment,
         base_url=f"{url}/v1",
         model=server.model,
+        aliases=server.aliases,
         key_variable=server.key_variable,
         timeout=timeout,
         tunnel=tunnel,

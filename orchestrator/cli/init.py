@@ -13,7 +13,7 @@ from pydantic import JsonValue
 from orchestrator.cli.connection import new_request
 from orchestrator.cli.options import Json
 from orchestrator.cli.output import Result, ask, ask_sudo_password, described, note, show
-from orchestrator.config.inventory import Inventory, Node
+from orchestrator.config.inventory import Gateway, Inventory, Node
 from orchestrator.config.load import own_inventories
 from orchestrator.config.lookup import SUFFIXES, config_dir, home_expanded
 from orchestrator.config.rules import inventory_problems
@@ -63,6 +63,9 @@ def init(
     api_key: Annotated[
         bool | None, typer.Option(help="Require a key; by default only if other machines can reach the server.")
     ] = None,
+    gateway: Annotated[
+        bool | None, typer.Option(help="Give clients one address that holds their requests through a swap.")
+    ] = None,
     models: Annotated[str | None, typer.Option(metavar="FOLDER", help="Where the nodes keep models.")] = None,
     keep: Annotated[list[str] | None, typer.Option(metavar="NAME", help="A service found, never to stop.")] = None,
     evict: Annotated[list[str] | None, typer.Option(metavar="NAME", help="A service found, to stop unasked.")] = None,
@@ -90,12 +93,13 @@ def init(
             if (
                 listen not in (None, teams.listen)
                 or api_key not in (None, bool(teams.api_key))
+                or gateway not in (None, bool(teams.gateway))
                 or models
                 or keep
                 or evict
             ):
                 note("Flags do not change a team's settings. To change one, edit the file and run `up`.")
-            listen, api_key, models, keep, evict = None, None, None, None, None
+            listen = api_key = gateway = models = keep = evict = None
         if before:
             listen, models = listen or before.listen, models or before.models
             api_key = (
@@ -109,9 +113,13 @@ def init(
         if api_key is None:
             api_key = not ip_address(listen).is_loopback
             api_key = ask("Require an API key?", api_key) if asking else api_key
+        if gateway is None:
+            question = "Run a gateway, so that clients keep one address and a swap fails no request?"
+            gateway = bool(before.gateway) if before else asking and ask(question)
+        proxy = ((before and before.gateway) or Gateway()) if gateway else None
         key_name = ((before and before.api_key) or _KEY_NAME) if api_key else None
         choices = draft.Choices(
-            listen, models or (None if teams else models_folder(found)), key_name, kept, evicted, before
+            listen, models or (None if teams else models_folder(found)), key_name, kept, evicted, before, proxy
         )
         inventory = draft.save(path, draft.render(found, wiring, services, choices))
         note(f"Wrote {path}.")

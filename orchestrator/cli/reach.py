@@ -27,7 +27,8 @@ def _serving_node(inventory: Inventory, report: Report) -> Node | None:
 
 
 def with_curls_for_here(head: Head, report: Report) -> Report:
-    inventory = head.inventory
+    # They are for the engine itself, which the gateway hides while it has not passed.
+    inventory = head.inventory.behind_the_gateway
     node = _serving_node(inventory, report)
     if not node or not any(finding.curl for finding in report.findings):
         return report
@@ -94,7 +95,7 @@ def ssh_words(head: Head, node: Node) -> list[str]:
 def how_to_connect(head: Head, report: Report) -> str:
     """What a user on this machine must know beyond the report's endpoint."""
     inventory, port = head.inventory, urlsplit(report.endpoint).port
-    node = _serving_node(inventory, report)
+    node = inventory.head if inventory.gateway else _serving_node(inventory, report)
     if not (port and node and (login := ssh_words(head, node))):
         return ""
     url, reachable = endpoint_from_here(inventory, node, port)

@@ -39,6 +39,7 @@ def status(
     found = _only(deployment, found)
     show(found, as_json, *_status_lines(found, deployment))
     states = {one.verdict if one.state == "running" else one.state for one in found.deployments}
+    states |= {"broken"} if states and found.gateway not in (None, "serving") else set()
     if states & {"broken", "parked", "failed", "not_ready"} or (deployment and states <= {"down"}):
         raise typer.Exit(Exit.FAILED)
     raise typer.Exit(Exit.DONE if states <= {"ready", "down"} else Exit.INCONCLUSIVE)
@@ -100,6 +101,8 @@ def _status_lines(found: "Status", asked_for: str | None) -> Iterator[str]:
             yield f"  rollout {one.rollout}: {one.verdict or 'no verdict yet'}; last good: {one.last_good or 'none'}"
         if one.state == "running":
             yield f"  load: {_load(one.load)}"
+        if one.held is not None:
+            yield f"  held at the gateway: {one.held}"
         if one.detail:
             yield f"  {one.detail}"
         yield from (f"  warning: {finding.message} {finding.fix}" for finding in one.findings)
@@ -109,4 +112,6 @@ def _status_lines(found: "Status", asked_for: str | None) -> Iterator[str]:
     for node in found.nodes:
         yield f"{node.name}: {_memory(node)}" if node.reachable else node.problem
         yield from (f"  {name} is managed from {head or 'another head'}" for name, head in node.other_heads.items())
+    if found.gateway:
+        yield f"gateway: {found.gateway}"
     yield f"autostart: {'on' if found.autostart else 'off'}"

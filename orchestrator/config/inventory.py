@@ -5,6 +5,7 @@ from typing import Literal
 
 from orchestrator.config.values import Duration, EnvName, Name, Port, Section, added
 from orchestrator.model import Value
+from orchestrator.text import authority
 
 
 class Destination(Value):
@@ -46,6 +47,13 @@ class Evict(Keep):
     """How long a swap waits for the requests under way to finish."""
 
 
+class Gateway(Section):
+    port: Port = 4000
+    """Where clients connect, on the head at `listen`."""
+    hold: Duration = 1800
+    """How long a request may wait for its model to serve."""
+
+
 class Inventory(Section):
     version: Literal[1]
     """The format of this file."""
@@ -58,13 +66,15 @@ class Inventory(Section):
     models: str | None = None
     """A folder of models on the nodes. The Hugging Face cache is searched too."""
     listen: str = "127.0.0.1"
-    """The address that the server binds."""
+    """The address that the server binds, or the gateway if there is one."""
     api_key: EnvName | None = None
     """The name of the secret that clients must present."""
     webhook: str | None = None
     """A URL, or the name of a secret that holds one, that hears of outages, relaunches, failures and parking."""
     heartbeat: str | None = added(None)
     """A URL, or the name of a secret that holds one, that the timer calls after each look that finds nothing down."""
+    gateway: Gateway | None = added(None)
+    """One address that keeps working: a proxy on the head that holds requests through swaps and repairs."""
     evict: Evict = Evict()
     """What to stop without asking."""
     keep: Keep = Keep()
@@ -89,6 +99,19 @@ class Inventory(Section):
         if not listen.is_unspecified:
             return self.listen
         return name or ("127.0.0.1" if listen.version == 4 else "::1")
+
+    def url(self, node: Node, port: int) -> str:
+        destination = self.destination(node)
+        return f"http://{authority(self.server_host(destination.host if destination else None), port)}/v1"
+
+    @property
+    def gateway_endpoint(self) -> str | None:
+        return self.url(self.head, self.gateway.port) if self.gateway else None
+
+    @property
+    def behind_the_gateway(self) -> "Inventory":
+        """As the engines have it. Where there is a gateway, they listen on loopback alone."""
+        return self.model_copy(update={"listen": "127.0.0.1", "gateway": None}) if self.gateway else self
 
     def destination(self, node: Node) -> Destination | None:
         """None for this machine."""

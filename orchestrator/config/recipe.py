@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Literal
 
 from orchestrator.config.ready import Ready
-from orchestrator.config.values import Count, Duration, EnvName, Index, Name, Port, Section, Size, added
+from orchestrator.config.values import Alias, Count, Duration, EnvName, Index, Name, Port, Section, Size, added
 from orchestrator.engines import ENGINES, IN_FORMAT_1
 from orchestrator.engines.base import Engine, OwnCommand
 from orchestrator.engines.flags import Args, FlagValue
@@ -108,6 +108,8 @@ class Recipe(Section):
     """How many GPUs to take on each node, or their indices; by default what the parallel sizes need."""
     port: Port = 8000
     """Where clients connect."""
+    aliases: tuple[Alias, ...] = added(())
+    """More names for the model at the gateway. Changing them restarts nothing."""
     container: Container | None = None
     """Run in Docker."""
     process: Process | None = None
@@ -167,6 +169,19 @@ class Recipe(Section):
     def flag(self, *names: str) -> FlagValue | None:
         """The value of the first of these flags that `args` sets, under any spelling."""
         return next(filter(None, (self.server.flags.value(self.args, name) for name in names)), None)
+
+    @property
+    def served_names(self) -> tuple[str, ...]:
+        """The model's names in the API. Empty where only the server can tell."""
+        engine = self.server
+        if not engine.name_flag:
+            name = self.own_command.name if "name" in self.own_command.placeholders else self.served_name
+            return (name,) if name else ()
+        named = self.flag(engine.name_flag) or self.model
+        words = map(str, named if isinstance(named, list) else [named])
+        return tuple(
+            name for word in words for name in (word.split(engine.name_separator) if engine.name_separator else [word])
+        )
 
     @property
     def fits_format_1(self) -> bool:

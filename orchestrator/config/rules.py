@@ -136,7 +136,7 @@ def _group(recipe: Recipe, role: str, group: Group) -> Iterator[Problem]:
 
 def pairing_problems(recipe: Recipe, inventory: Inventory) -> Iterator[Problem]:
     """What is wrong only on this inventory."""
-    yield from key_problems(recipe, inventory)
+    yield from access_problems(recipe, inventory)
     if (flag := recipe.server.key_file_flag) and inventory.api_key:
         for path, part in ((), recipe), (("prefill",), recipe.prefill), (("decode",), recipe.decode):
             if part and flag in part.args:
@@ -147,8 +147,11 @@ def pairing_problems(recipe: Recipe, inventory: Inventory) -> Iterator[Problem]:
                 yield Problem((*path, "args", flag), message, fix, "owned_flag")
 
 
-def key_problems(recipe: Recipe, inventory: Inventory) -> Iterator[Problem]:
-    engine = recipe.server
+def access_problems(recipe: Recipe, inventory: Inventory) -> Iterator[Problem]:
+    engine, gateway = recipe.server, inventory.gateway
+    if gateway and gateway.port == recipe.port and recipe.command and "port" not in recipe.own_command.placeholders:
+        message = f"The gateway has port {recipe.port}, and this server cannot be moved: it is not given {{port}}."
+        yield Problem(("command",), message, "Pass {port} to its flag for the port.", "port_not_passed")
     if inventory.api_key and not (engine.key_variable or engine.key_files):
         message = "The inventory has an `api_key` that this server would not get, so it would be open to anyone."
         fix = f"{PASS_THE_KEY} " if engine.from_recipe else ""
@@ -167,6 +170,9 @@ def inventory_problems(inventory: Inventory) -> Iterator[Problem]:
     if not _is_address(inventory.listen):
         fix = "Write 127.0.0.1 for the head alone, 0.0.0.0 for every network, or one of the head's addresses."
         yield Problem(("listen",), f"{inventory.listen!r} is not an IP address.", fix)
+    if inventory.gateway and inventory.gateway.port < 1024:
+        message = f"The gateway runs without root, so it cannot have port {inventory.gateway.port}."
+        yield Problem(("gateway", "port"), message, "Give it a port above 1023, such as 4000.")
     caches = {("nodes", index, "hf_cache"): node.hf_cache for index, node in enumerate(inventory.nodes)}
     for place, folder in (*caches.items(), (("models",), inventory.models)):
         if folder is not None and not folder.startswith(("/", "~")):

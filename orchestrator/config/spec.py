@@ -10,8 +10,9 @@ from orchestrator.config.values import added
 from orchestrator.engines.flags import Args
 from orchestrator.errors import Refusal
 from orchestrator.model import Value
-from orchestrator.text import authority
 
+# Below the ports that the kernel hands out by itself.
+_MOVED_PORT = 28000
 PROJECTOR = ":projector"
 """Among `Pins.others`, the one that came with the model and that no flag names."""
 
@@ -97,10 +98,23 @@ class Spec(Value):
         return tuple(have[name] for name in wanted)
 
     @property
+    def engine_inventory(self) -> Inventory:
+        return self.inventory.behind_the_gateway
+
+    @property
+    def engine_port(self) -> int:
+        """The recipe's, unless the gateway has that."""
+        port, gateway = self.recipe.port, self.inventory.gateway
+        return port if not gateway or gateway.port != port else _MOVED_PORT + (port == _MOVED_PORT)
+
+    @property
+    def engine_endpoint(self) -> str:
+        return self.engine_inventory.url(self.nodes[0], self.engine_port)
+
+    @property
     def endpoint(self) -> str:
-        destination = self.inventory.destination(self.nodes[0])
-        host = self.inventory.server_host(destination.host if destination else None)
-        return f"http://{authority(host, self.recipe.port)}/v1"
+        """Where clients connect."""
+        return self.inventory.gateway_endpoint or self.engine_endpoint
 
     @property
     def secret_names(self) -> tuple[str, ...]:

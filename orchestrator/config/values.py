@@ -64,6 +64,7 @@ def _schema(title: str, kinds: str | list[str], pattern: str) -> WithJsonSchema:
 
 
 _NAME = r"[A-Za-z0-9][A-Za-z0-9_.-]{0,119}"
+_ALIAS = r"(?!default$)[!-~]{1,200}"
 _ENV_NAME = r"[A-Za-z_][A-Za-z0-9_]*"
 
 Duration = Annotated[
@@ -80,6 +81,11 @@ Name = Annotated[
     str,
     _matching(_NAME, "a name of letters, digits, dots, dashes and underscores that starts with a letter or digit"),
     _schema("name", "string", _NAME),
+]
+Alias = Annotated[
+    str,
+    _matching(_ALIAS, "a model's name with no spaces, other than `default`"),
+    _schema("text", "string", _ALIAS),
 ]
 EnvName = Annotated[
     str,

@@ -3,8 +3,10 @@
 from contextlib import suppress
 
 from orchestrator import readiness
+from orchestrator.config.spec import Spec
 from orchestrator.disk import state_dir
 from orchestrator.errors import OrchestrateError, Refusal
+from orchestrator.gateway.routes import DEFAULT, read_table
 from orchestrator.model import Value
 from orchestrator.nodes.cluster import Cluster
 from orchestrator.planning.layout import served_name
@@ -30,6 +32,9 @@ class Endpoint(Value):
     probed: Readiness | None
     others: tuple[str, ...]
     """The other deployments that should run."""
+    aliases: tuple[str, ...] = ()
+    hold: float = 0
+    """How long the gateway, if there is one, may keep a request waiting."""
 
 
 def endpoint(name: str | None) -> Endpoint:
@@ -46,11 +51,11 @@ def endpoint(name: str | None) -> Endpoint:
         server = readiness.described(url, key)
         listed, context = next(iter(server.names), ""), server.context
     ran = [probe.name for probe in probed.probes] if probed else []
-    return Endpoint(
+    found = Endpoint(
         deployment=name,
         node=spec.nodes[0].name,
-        listen=spec.inventory.listen,
-        port=spec.recipe.port,
+        listen=spec.engine_inventory.listen,
+        port=spec.engine_port,
         model=served_name(spec) or listed or (probed and probed.model) or spec.recipe.model,
         task=next((task for task in ("embed", "rerank") if task in (*ran, spec.recipe.ready.task)), "chat"),
         context=context,
@@ -60,6 +65,25 @@ def endpoint(name: str | None) -> Endpoint:
         probed=probed,
         others=tuple(one for one in state.wanted if one != name),
     )
+    return found.model_copy(update=_through_the_gateway(spec))
+
+
+def _through_the_gateway(spec: Spec) -> dict[str, object]:
+    """With the name that is likeliest to outlast a swap."""
+    if not (team := load_team()).gateway:
+        return {}
+    inventory, default = team.applied_to(spec.inventory), read_table().default
+    names = (*spec.recipe.aliases, *[DEFAULT] * bool(default and default.name == spec.name), spec.name)
+    return {
+        "node": inventory.head.name,
+        "listen": inventory.listen,
+        "port": team.gateway.port,
+        "model": names[0],
+        "aliases": spec.recipe.aliases,
+        "hold": team.gateway.hold,
+        "key_variable": inventory.api_key,
+        "key_file": str(key_file()) if key_file().exists() else None,
+    }
 
 
 def _last_probes(name: str, current: int) -> Readiness | None:

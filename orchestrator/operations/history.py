@@ -68,5 +68,5 @@ def deployments(*, only_wanted: bool) -> list[str]:
 
 
 def where_it_serves(number: int) -> tuple[int, str | None]:
-    """A rollout's port, and the file that holds the API key, if the head has one."""
-    return Record(number).spec().recipe.port, str(key_file()) if key_file().exists() else None
+    """The port of a rollout's engine, and the file that holds the API key, if the head has one."""
+    return Record(number).spec().engine_port, str(key_file()) if key_file().exists() else None

@@ -7,6 +7,7 @@ from orchestrator.config.inventory import Inventory
 from orchestrator.disk import state_dir
 from orchestrator.errors import OrchestrateError, Refusal
 from orchestrator.findings import Finding
+from orchestrator.gateway import control
 from orchestrator.model import Value
 from orchestrator.nodes.cluster import Cluster, each
 from orchestrator.nodes.facts import Facts
@@ -35,6 +36,8 @@ class DeploymentStatus(Value):
     detail: str = ""
     ranks: tuple[RankStatus, ...]
     load: Traffic = Traffic()
+    held: int | None = None
+    """Requests that wait for it in the gateway. None without one."""
     findings: tuple[Finding, ...] = ()
     """Warnings of other model servers on its GPUs or ports."""
 
@@ -55,6 +58,8 @@ class Status(Value):
     nodes: tuple[NodeStatus, ...]
     in_progress: Holder | None
     autostart: bool
+    gateway: str | None = None
+    """`serving`, or why it does not. None without one."""
 
 
 def status(inventory: Inventory, measure_seconds: float = 0.3) -> Status:
@@ -66,7 +71,13 @@ def status(inventory: Inventory, measure_seconds: float = 0.3) -> Status:
         names = dict.fromkeys([*state.wanted, *(instance.deployment for instance in instances_in(seen))])
         found = each(names, lambda name: _deployment_status(name, state.of(name), inventory, cluster, seen, holder))
         found = each(found, lambda name: _with_load(found[name], cluster, measure_seconds))
+    gateway = None
+    if load_team().gateway:
+        pulse, held = control.active(), control.requests("held")
+        gateway = (pulse.problem or "serving") if pulse else "it does not run; `orchestrate up` starts it"
+        found = {name: one.model_copy(update={"held": held[name]}) for name, one in found.items()}
     return Status(
+        gateway=gateway,
         deployments=tuple(found.values()),
         nodes=tuple(
             NodeStatus(
@@ -107,7 +118,7 @@ def _deployment_status(
     except Refusal as error:
         damage = f"{error.message} It cannot be repaired until `orchestrate up {name}` has recorded it again"
     else:
-        endpoint, must_answer = spec.endpoint, always_answers(spec, deployment)
+        endpoint, must_answer = load_team().endpoint_of(spec), always_answers(spec, deployment)
         if deployment.wanted and deployment.verdict and states == {"running"} and spec.nodes[0].name in cluster:
             with suppress(OrchestrateError):
                 vitals = take_vitals(spec, cluster)

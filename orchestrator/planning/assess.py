@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 
-from orchestrator.config.rules import key_problems
+from orchestrator.config.rules import access_problems
 from orchestrator.config.spec import Spec
 from orchestrator.engines.flags import as_settings
 from orchestrator.findings import Finding
@@ -16,6 +16,7 @@ from orchestrator.planning.plan import Plan
 from orchestrator.planning.ranks import plan_ranks, rendezvous_port
 from orchestrator.stale import stops
 from orchestrator.stale.decide import Clearance, Needs, decide, is_kept
+from orchestrator.stale.gateway import squatters
 from orchestrator.text import gib
 
 
@@ -108,6 +109,11 @@ def _assess(spec: Spec, facts: Mapping[str, Facts], number: int, company: Compan
     slots = lay_out(spec, facts, {name: _gpus_of_others(spec, node) for name, node in facts.items()})
     needs = {node.name: _needs(spec, slots, node.name, alongside) for node in spec.nodes}
 
+    head, gateway = spec.inventory.head.name, spec.inventory.gateway
+    if gateway and head in facts and squatters(facts[head], gateway.port):
+        need = needs.get(head, Needs(alongside=alongside))
+        needs[head] = replace(need, ports=need.ports | {gateway.port})
+
     def in_the_way(rank: Instance) -> bool:
         need = needs.get(rank.node)
         return bool(need and not alongside and (need.gpus & set(rank.gpus) or need.ports & set(rank.ports)))
@@ -135,7 +141,7 @@ def _assess(spec: Spec, facts: Mapping[str, Facts], number: int, company: Compan
     # A recorded recipe is replayed with today's key, so no file's check has seen the two together.
     findings = [
         Finding(code=problem.code, severity="error", message=problem.message, fix=problem.fix)
-        for problem in key_problems(spec.recipe, spec.inventory)
+        for problem in access_problems(spec.recipe, spec.inventory)
     ]
     for rank in (rank for rank in others if rank.deployment in company.spares and not rank.running):
         if ports := set(rank.ports) & needs.get(rank.node, Needs()).ports:
@@ -193,7 +199,7 @@ def _needs(spec: Spec, slots: Sequence[Slot], node: str, alongside: bool) -> Nee
     meeting = rendezvous_port(spec) if first else None
     return Needs(
         gpus=frozenset(gpu for slot in slots if slot.node == node for gpu in slot.gpus),
-        ports=frozenset([spec.recipe.port] if listens else []),
+        ports=frozenset([spec.engine_port] if listens else []),
         preferred_ports=frozenset([meeting] if meeting else []),
         alongside=alongside,
     )

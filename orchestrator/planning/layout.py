@@ -28,12 +28,7 @@ class Slot:
 
 def served_name(spec: Spec) -> str | None:
     """None where only the server can tell."""
-    recipe, engine = spec.recipe, spec.recipe.server
-    if not engine.name_flag:
-        return recipe.own_command.name if "name" in recipe.own_command.placeholders else recipe.served_name
-    named = recipe.flag(engine.name_flag) or recipe.model
-    first = str(named[0] if isinstance(named, list) else named)
-    return first.split(engine.name_separator)[0] if engine.name_separator else first
+    return next(iter(spec.recipe.served_names), None)
 
 
 def gpus_per_node(spec: Spec) -> int:

@@ -17,17 +17,21 @@ from orchestrator.stale.programs import server_kind
 def dropped_names(spec: Spec, rank: Rank, facts: Facts) -> Iterator[Finding]:
     """`rank` is the one that serves. Whatever has its port now is replaced, or the rollout is refused."""
     engine, port = spec.recipe.server, spec.recipe.port
-    if not engine.rejects_other_names:
+    gateway = spec.inventory.gateway
+    if not (engine.rejects_other_names or gateway):
         return
-    kept = _names(engine, rank.command)
-    if gone := [name for name in dict.fromkeys(_served_at(facts, port)) if name not in kept]:
+    kept = _names(engine, rank.command) + ([spec.name, *spec.recipe.aliases] if gateway else [])
+    if gone := [name for name in dict.fromkeys(_served_at(facts, port, spec.engine_port)) if name not in kept]:
         message = f"Clients that ask port {port} for {' or '.join(gone)} will get 404: {spec.name} has other names."
         names = json.dumps([*kept, *gone], ensure_ascii=False)
         fix = f"To keep them working, add `{engine.name_flag}: {names}` to `args`."
+        if gateway:
+            message = f"Clients that ask for {' or '.join(gone)} will get 404: {spec.name} has other names."
+            fix = "To keep them working, list that under `aliases` in the recipe."
         yield Finding(code="name_dropped", severity="warning", message=message, fix=fix, node=rank.node)
 
 
-def _served_at(facts: Facts, port: int) -> Iterator[str]:
+def _served_at(facts: Facts, *wanted: int) -> Iterator[str]:
     engines, table = {str(engine): engine for engine in ENGINES.values()}, ProcessTable(facts)
     for process in facts.processes:
         if engine := engines.get(server_kind(process.argv) or ""):
@@ -35,7 +39,7 @@ def _served_at(facts: Facts, port: int) -> Iterator[str]:
             ports = _values(engine, process.argv, "port") or [str(engine.programs.port)]
             if container and not container.host_network:
                 ports = list(map(str, container.published_ports))
-            yield from _names(engine, process.argv) if str(port) in ports else ()
+            yield from _names(engine, process.argv) if set(map(str, wanted)) & set(ports) else ()
 
 
 def _names(engine: Engine, argv: Sequence[str]) -> list[str]:

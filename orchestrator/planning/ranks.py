@@ -25,16 +25,17 @@ _BOOTSTRAP_PORT = 8998
 # SGLang derives further ports just above its rendezvous port.
 _PORT_STRIDE = 20
 _CONTAINER_CACHE = "/var/cache/orchestrate"
-NO_RESTART_NEEDED = {"description", "ready", "waive", "hang_after"}
+NO_RESTART_NEEDED = {"description", "ready", "waive", "hang_after", "aliases"}
 
 
 def fingerprint(spec: Spec) -> str:
     """Changes whenever running ranks would have to be restarted to match the spec."""
     spec = spec.model_copy(update={"pins": spec.pins.model_copy(update={"others": {}, "digests": {}})})
+    moved = {spec.engine_port} - {spec.recipe.port}
     launched = {
         "recipe": spec.recipe.model_dump(mode="json", exclude=NO_RESTART_NEEDED, exclude_defaults=True),
         "nodes": [(node.name, node.interconnect) for node in spec.nodes],
-        "server": (spec.inventory.listen, spec.inventory.api_key),
+        "server": (spec.engine_inventory.listen, spec.inventory.api_key, *moved),
         **spec.model_dump(mode="json", include={"mods", "patches", "pins"}, exclude_defaults=True),
     }
     return hashlib.sha256(json.dumps(launched, sort_keys=True).encode()).hexdigest()[:16]
@@ -78,7 +79,8 @@ def _folder(spec: Spec, slot: Slot, facts: Facts) -> str:
 
 
 def _seats(spec: Spec, slots: Sequence[Slot], facts: Mapping[str, Facts], taken_ports: Set[int]) -> list[Seat]:
-    recipe, taken = spec.recipe, {*taken_ports, spec.recipe.port}
+    recipe, taken = spec.recipe, {*taken_ports, spec.engine_port}
+    taken |= {spec.inventory.gateway.port} if spec.inventory.gateway else set()
 
     def free_port(first: int, stride: int = 1) -> int:
         taken.add(port := next(port for port in itertools.count(first, stride) if port not in taken))
@@ -91,7 +93,7 @@ def _seats(spec: Spec, slots: Sequence[Slot], facts: Mapping[str, Facts], taken_
     shared = free_port(preferred, _PORT_STRIDE) if preferred else 0
     seats = []
     for position, slot in enumerate(slots):
-        host, port, meeting = (LOOPBACK if position else spec.inventory.listen), recipe.port, shared
+        host, port, meeting = (LOOPBACK if position else spec.engine_inventory.listen), spec.engine_port, shared
         if slot.role in ("prefill", "decode"):
             host, port = addresses[slot.node], free_port(_RENDEZVOUS_PORT, _PORT_STRIDE)
         if slot.role in ("prefill", "router"):

@@ -18,10 +18,24 @@ from orchestrator.preflight.engine import ask_engines, unchecked_flags
 from orchestrator.preflight.found import error, unknown
 from orchestrator.staging.holdings import Holdings, read_holdings, surveyed_nodes
 from orchestrator.staging.models import drafts, stagings
+from orchestrator.stale.gateway import squatters
 
-__all__ = ["check_launch", "check_nodes", "refuse_misfit", "unchecked_flags"]
+__all__ = ["check_gateway", "check_launch", "check_nodes", "refuse_misfit", "unchecked_flags"]
 
 _DOCKER_ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
+
+
+def check_gateway(context: Context, *, evicting: bool) -> list[Finding]:
+    """Its settings can change with no restart. Where there is one, the plan says what becomes of its port."""
+    inventory = context.spec.inventory
+    if not inventory.gateway:
+        return []
+    head, port = context.facts[inventory.head.name], inventory.gateway.port
+    findings = list(network.listen(head, inventory.listen))
+    if not evicting and squatters(head, port):
+        fix = "Free it, or change the gateway's `port`."
+        findings.append(error("port_in_use", head.node, f"something else has the gateway's port, {port}.", fix))
+    return findings
 
 
 def check_nodes(context: Context, plan: Plan) -> list[Finding]:
@@ -40,6 +54,7 @@ def check_nodes(context: Context, plan: Plan) -> list[Finding]:
     replaying = bool(context.spec.pins.weights)
     return [
         *(finding for name in nodes for finding in (*ends.get(name, ()), *found[name])),
+        *check_gateway(context, evicting=True),
         *network.mtu([(node, context.facts[node.name], ranks[node.name][0]) for node in live], replaying=replaying),
     ]
 
@@ -50,7 +65,7 @@ def _check_node(context: Context, node: Node, ranks: Sequence[Rank], live: Seque
         yield from host.docker(facts)
     if any(rank.gpus for rank in ranks):
         yield from host.driver(facts)
-    if node == spec.nodes[0]:
+    if node == spec.nodes[0] and not spec.inventory.gateway:
         yield from network.listen(facts, spec.inventory.listen)
     yield from host.earlyoom(facts, ranks)
     peers = [peer for peer in live if peer != node and node in live]

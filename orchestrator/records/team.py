@@ -9,7 +9,8 @@ from typing import Literal
 
 from pydantic import JsonValue, ValidationError
 
-from orchestrator.config.inventory import Inventory, Node
+from orchestrator.config.inventory import Gateway, Inventory, Node
+from orchestrator.config.spec import Spec
 from orchestrator.disk import state_dir
 from orchestrator.errors import Refusal
 from orchestrator.model import Value
@@ -48,6 +49,19 @@ class Team:
 
     def applied_to(self, inventory: Inventory) -> Inventory:
         return with_settings(inventory, self.agreement.settings) if self.agreement.rollout else inventory
+
+    @property
+    def gateway(self) -> Gateway | None:
+        # A newer install may have stored more of it.
+        stored = self.agreement.settings.get("gateway")
+        if not isinstance(stored, dict):
+            return None
+        return Gateway.model_validate({key: value for key, value in stored.items() if key in Gateway.model_fields})
+
+    def endpoint_of(self, spec: Spec) -> str:
+        """A gateway may have come, moved or gone since that launch."""
+        now = {"gateway": self.gateway, "listen": self.agreement.settings.get("listen")}
+        return spec.inventory.model_copy(update=now).gateway_endpoint or spec.engine_endpoint
 
     def was_replaced(self, key: str) -> bool:
         return _digest(key) in self.agreement.past_keys

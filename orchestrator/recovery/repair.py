@@ -9,6 +9,7 @@ from orchestrator import readiness
 from orchestrator.config.spec import Spec
 from orchestrator.disk import state_dir
 from orchestrator.errors import OrchestrateError, Refusal
+from orchestrator.gateway.control import keep_running
 from orchestrator.nodes.cluster import Cluster
 from orchestrator.nodes.facts import Facts
 from orchestrator.planning.layout import served_name
@@ -189,6 +190,11 @@ def main() -> None:
     control, holder = Control(), current_holder()
     # A swap that a person started is no outage, and its load must not be taken for a dead head.
     is_good = not (holder and holder.automatic)
+    # Before the model, so that clients are held through its load.
+    with suppress(OrchestrateError):
+        if load_state().repair_every and (problem := keep_running(upgrade=False)):
+            is_good = False
+            print(printable(f"The gateway does not serve: {problem}."), flush=True)
     for name in [] if holder else load_state().wanted:
         try:
             if load_state().of(name).wanted and not control.requested:

@@ -16,7 +16,7 @@ def unattended(inventory: Inventory, team: Team, latest: Record) -> tuple[Invent
     """For a relaunch in place of `latest`. It may close a server further, but opens none that `latest` kept closed."""
     then, secrets = latest.spec().inventory, latest.secrets()
     now = team.applied_to(inventory)
-    listen = then.listen if ipaddress.ip_address(then.listen).is_loopback else now.listen
+    listen = then.listen if ipaddress.ip_address(then.listen).is_loopback and not now.gateway else now.listen
     now = now.model_copy(update={"listen": listen, "api_key": now.api_key or then.api_key})
     own = secrets.get(then.api_key or "")
     known = {now.api_key: (team.key or own) if team.is_stored else (own or team.key)}
@@ -42,11 +42,14 @@ def outdated(state: State, team: Team) -> Mapping[str, str]:
     for name in state.wanted:
         with suppress(Refusal):
             record = Record(state.of(name).current or 0)
-            then = record.spec().inventory
+            spec = record.spec()
+            then, now = spec.engine_inventory, spec.model_copy(update={"inventory": team.applied_to(spec.inventory)})
             if record.secrets().get(then.api_key or "", "") != team.key:
                 found[name] = "takes an earlier API key" if then.api_key else "asks for no API key"
-            elif then.listen != team.applied_to(then).listen:
+            elif then.listen != now.engine_inventory.listen:
                 found[name] = f"still listens on {then.listen}"
+            elif spec.engine_port != now.engine_port:
+                found[name] = f"still listens on port {spec.engine_port}"
     return found
 
 

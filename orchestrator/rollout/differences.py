@@ -30,7 +30,8 @@ def _launched(spec: Spec, secrets: Mapping[str, str]) -> dict[str, object]:
     stored, key_name = spec.model_dump(mode="json", include={"mods", "patches", "pins"}), spec.inventory.api_key
     return named | {
         "the nodes": [(node.name, node.interconnect) for node in spec.nodes],
-        "listen": spec.inventory.listen,
+        "listen": spec.engine_inventory.listen,
+        "port": spec.engine_port,
         "the API key": key_name and (key_name, secrets.get(key_name)),
         **{f"the secret {name}": secrets.get(name) for name in spec.recipe.secrets},
         "the mods": stored["mods"],

@@ -8,6 +8,7 @@ from contextlib import suppress
 from orchestrator import readiness
 from orchestrator.errors import OrchestrateError
 from orchestrator.findings import Finding
+from orchestrator.gateway import control
 from orchestrator.nodes.cluster import each
 from orchestrator.planning.assess import Assessment
 from orchestrator.planning.context import Context
@@ -15,6 +16,7 @@ from orchestrator.records.journal import Journal
 from orchestrator.records.report import SERVING
 from orchestrator.records.state import load_state
 from orchestrator.records.store import readable
+from orchestrator.records.team import load_team
 from orchestrator.rollout.vitals import ranks_of, server_url
 from orchestrator.text import duration
 from orchestrator.waiting import poll
@@ -36,7 +38,7 @@ def drain(context: Context, assessment: Assessment, journal: Journal, abandon: t
             if spec.nodes[0].name not in context.cluster:
                 return None
             with server_url(spec, context.cluster) as url:
-                if not (count := readiness.read_traffic(url, key, _ANSWER_SECONDS).under_way):
+                if not (count := _passed_on(name) or readiness.read_traffic(url, key, _ANSWER_SECONDS).under_way):
                     return None
                 if announced.acquire(blocking=False):
                     journal.phase("drain")
@@ -70,11 +72,15 @@ def _await_idle(
     def is_over() -> bool:
         nonlocal count, activity, moved
         traffic = readiness.read_traffic(url, key, _ANSWER_SECONDS)
-        if traffic.running is None:
+        passed_on = _passed_on(name)
+        if traffic.running is None and load_team().gateway:
+            # With no counters, nothing shows that it hangs.
+            count, moved = passed_on, time.monotonic()
+        elif traffic.running is None:
             # An engine in the middle of a large batch leaves its metrics waiting, and answers other routes.
             count *= readiness.answers_at_all(url)
         else:
-            count = traffic.under_way
+            count = max(traffic.under_way, passed_on)
             if count and (now := server.activity()) != activity:
                 activity, moved = now, time.monotonic()
         return not count or is_still()
@@ -86,6 +92,11 @@ def _await_idle(
     fix = "" if is_still() else "Pause its clients before a swap, or raise `evict.drain` in the inventory."
     message = f"{name} was stopped with {_requests(count)} under way, since {why}."
     return Finding(code="requests_cut", severity="warning", message=message, fix=fix)
+
+
+def _passed_on(name: str) -> int:
+    """The gateway also counts what the engine has not queued yet, or has not finished sending."""
+    return control.requests("running")[name]
 
 
 def _requests(count: int) -> str:

@@ -8,6 +8,7 @@ from contextlib import suppress
 from orchestrator import staging
 from orchestrator.errors import OrchestrateError, Refusal
 from orchestrator.findings import Finding, errors_in
+from orchestrator.gateway.control import holding, keep_running
 from orchestrator.nodes.cluster import Cluster
 from orchestrator.nodes.facts import Facts
 from orchestrator.records.events import Emit
@@ -62,8 +63,9 @@ class Rollout:
             if prepared.unchanged:
                 self._adopt(prepared)
             else:
-                self._drain(prepared)
-                self._evict(prepared)
+                with holding(old.deployment for old in prepared.assessment.superseded):
+                    self._drain(prepared)
+                    self._evict(prepared)
                 self._launch(prepared)
             outcome = self._verify(prepared)
             self._noticed += [] if self._control.requested else self._intruders()
@@ -98,12 +100,17 @@ class Rollout:
         self._control.interruptible = False
         if self.request.trigger in ("up", "rollback"):
             save_team(self._lock, load_team().after(self.record))
+        keep_running(upgrade=self.request.trigger in ("up", "rollback"))
         return prepared
 
     def _adopt(self, prepared: Prepared) -> None:
         self.owns_ranks = self._before.verdict is None
         if self.request.trigger != "check":
             update_state(self._lock, intent.adopted, self.spec.name)
+        if load_team().gateway:
+            # Someone may have started them by hand after a reboot, and the gateway trusts only what was seen since.
+            boot_ids = {rank.node: prepared.context.facts[rank.node].boot_id for rank in prepared.assessment.plan.ranks}
+            update_state(self._lock, intent.looked_at, self.spec.name, {"boot_ids": boot_ids})
         self.journal.note("the running ranks match; restarting nothing")
         if self.request.trigger == "up" and (listed := listed_stops(prepared.context, prepared.assessment)):
             for stop in listed:
@@ -209,7 +216,9 @@ class Rollout:
                 staging.protect_images(context, context.spec.pins)
         except OrchestrateError as error:
             findings.append(Finding.from_error(error).model_copy(update={"severity": "warning"}))
-        return findings if of_no_use else [*findings, *aftercare.exposure(self.spec), *self._others_access()]
+        if of_no_use:
+            return findings
+        return [*findings, *aftercare.exposure(self.spec), *aftercare.gateway_problems(), *self._others_access()]
 
     def _others_access(self) -> Iterable[Finding]:
         """A rotation goes on to restart the others."""

@@ -136,15 +136,20 @@ def prepare(context: Context, request: Request, state: State, number: int, lock:
             return False
         return is_running(with_pins(context, pins), deployment, frozen_too=request.adopt_only)
 
+    def unchanged(findings: Sequence[Finding]) -> Prepared:
+        sets_the_gateway = request.trigger in ("up", "rollback")
+        gateway = preflight.check_gateway(context, evicting=False) if sets_the_gateway else []
+        return Prepared(context, assessed(), [*gateway, *findings], unchanged=True)
+
     if replaying and running_as(known):
         context = with_running_loader(context, deployment)
-        return Prepared(context, assessed(), (), unchanged=True)
+        return unchanged(())
     staged: staging.Staged | None = None
     if running_as(known):
         staged = stage()
         if running_as(staged.pins):
             context = with_running_loader(with_pins(context, staged.pins), deployment)
-            return Prepared(context, assessed(), staged.findings, unchanged=True)
+            return unchanged(staged.findings)
 
     assessment = assessed()
     unwaivable, findings = missing_secrets(context), preflight.check_nodes(context, assessment.plan)

@@ -6,8 +6,9 @@ from collections.abc import Mapping, Sequence
 from orchestrator.findings import SEVERITIES, Finding, errors_in
 from orchestrator.nodes.facts import Facts
 from orchestrator.records.files import save_text
-from orchestrator.records.report import NodeReport, RankReport, Report, Verdict
+from orchestrator.records.report import SERVING, NodeReport, RankReport, Report, Verdict
 from orchestrator.records.store import Record
+from orchestrator.records.team import load_team
 from orchestrator.reports.markdown import render_markdown
 from orchestrator.rollout.prepare import Prepared
 from orchestrator.rollout.verify import Outcome
@@ -39,7 +40,7 @@ def build_report(
     }
     if prepared:
         context, plan = prepared.context, prepared.assessment.plan
-        details["endpoint"] = plan.endpoint if outcome.verdict in ("ready", "not_ready", "inconclusive") else ""
+        details["endpoint"] = load_team().endpoint_of(context.spec) if outcome.verdict in SERVING else ""
         stops, ranks = (plan.stops, prepared.assessment.superseded) if evicted else (stopped_beside, ())
         details["stopped"] = tuple(with_ways_back(context, stops, ranks))
         details["ranks"] = tuple(

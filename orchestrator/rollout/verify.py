@@ -105,6 +105,10 @@ def probe_server(watch: Watch) -> Outcome:
         )
     if watch.halt.is_set():
         return _failure(watch)
+    if spec.inventory.gateway:
+        # It asks for the key on every route.
+        shown = tuple(finding for finding in result.findings if finding.code != "route_without_key")
+        result = result.model_copy(update={"findings": shown})
     if not readiness.of_no_use(result):
         watch.flush()
         warnings = [finding for finding in _log_findings(spec, watch, failed=False) if finding.severity != "error"]

@@ -21,7 +21,7 @@ _SHARE_OF_A_CORE_WHEN_BUSY = 0.05
 @contextmanager
 def server_url(spec: Spec, cluster: Cluster) -> Iterator[str]:
     """The server's URL from the head, through SSH if another node serves."""
-    with cluster[spec.nodes[0].name].reach(spec.inventory.server_host(), spec.recipe.port) as address:
+    with cluster[spec.nodes[0].name].reach(spec.engine_inventory.server_host(), spec.engine_port) as address:
         yield f"http://{authority(*address)}"
 
 
@@ -43,7 +43,7 @@ def take_vitals(spec: Spec, cluster: Cluster) -> Vitals:
 
 def _cpu_seconds(spec: Spec, cluster: Cluster) -> float:
     """Of the processes that were given the port, where any was: an engine's workers spin even when idle."""
-    facts, port = gather(cluster[spec.nodes[0].name], brief=True), str(spec.recipe.port)
+    facts, port = gather(cluster[spec.nodes[0].name], brief=True), str(spec.engine_port)
     engine = [
         process for rank in ranks_of(spec.name, [facts]) for process in engine_processes(facts.processes, rank.pid)
     ]

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.config.document import parse_document
-from orchestrator.config.inventory import Inventory, Keep
+from orchestrator.config.inventory import Gateway, Inventory, Keep
 from orchestrator.config.load import inventory_from
 from orchestrator.disk import write_atomically
 from orchestrator.setup.hosts import Host
@@ -35,6 +35,7 @@ class Choices:
     evict: Sequence[Service] = ()
     earlier: Inventory | None = None
     """Its other settings are carried over."""
+    gateway: Gateway | None = None
 
 
 def render(hosts: Sequence[Host], wiring: Wiring, services: Sequence[Service], choices: Choices) -> str:
@@ -54,13 +55,17 @@ def render(hosts: Sequence[Host], wiring: Wiring, services: Sequence[Service], c
     lines.append(f"listen: {_scalar(choices.listen)}")
     lines += ["", "# The name of the secret that clients must present, never its value."]
     lines.append(f"api_key: {choices.api_key}" if choices.api_key else "# api_key: SPARK_API_KEY")
+    lines += ["", "# One address on the head that holds requests while a model is swapped or repaired."]
+    gateway = choices.gateway or Gateway()
+    written_as = _flow({"port": gateway.port} | gateway.model_dump(exclude_defaults=True))
+    lines.append(f"{'' if choices.gateway else '# '}gateway: {written_as}")
     if services:
         lines += ["", "# Found running:", *(_comment(f"  {service}") for service in services)]
     lines += ["", "# Stopped without asking before every launch; never removed or disabled. `*` and `?` match."]
     lines += _section("evict", listing(choices.evict), earlier.pop("evict", {}))
     lines += ["", "# Never stopped. A model server under neither key is stopped only when it is in the way."]
     lines += _section("keep", listing(choices.keep), earlier.pop("keep", {}))
-    written = {line.partition(":")[0] for line in lines} | {"example", "user", "api_key"}
+    written = {line.partition(":")[0] for line in lines} | {"example", "user", "api_key", "gateway"}
     if rest := [f"{key}: {_flow(value)}" for key, value in earlier.items() if key not in written]:
         lines += ["", *rest]
     return "\n".join(lines) + "\n"

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from orchestrator.config.inventory import Inventory, Node
 from orchestrator.config.models import other_models
 from orchestrator.errors import OrchestrateError, Refusal
+from orchestrator.gateway.control import stop as stop_gateway
 from orchestrator.nodes import sudo
 from orchestrator.nodes.cluster import each
 from orchestrator.nodes.facts import Facts
@@ -30,6 +31,7 @@ _WORKING_FILES = (
     "checks",
     "pulls",
     "outages",
+    "gateway",
     "head-id",
     "ssh",
     "versions",
@@ -108,6 +110,7 @@ def uninstall(
         head.call(down, inventory, None, True, user)
         head.call(cancel_pull)
         head.call(autostart.record_autostart, None, user)
+        head.call(stop_gateway)
     for node in found:
         # What is left is another head's, or on a node that the head cannot reach.
         facts = gather(node.shell, brief=True)

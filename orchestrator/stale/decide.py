@@ -10,6 +10,7 @@ from orchestrator.config.inventory import Inventory, Keep
 from orchestrator.engines.recognised import RAY
 from orchestrator.findings import Finding
 from orchestrator.nodes.facts import TICKS_A_SECOND, Facts, Instance, Listener, Process
+from orchestrator.stale.gateway import gateway_pids, is_our_gateway
 from orchestrator.stale.obstacles import gpu_in_use, port_in_use, respawns
 from orchestrator.stale.owners import ProcessTable
 from orchestrator.stale.programs import SERVERS, is_incidental, known_as, one_line, program
@@ -59,6 +60,7 @@ def decide(facts: Facts, needs: Needs, inventory: Inventory, superseded: Sequenc
     table, result = ProcessTable(facts), Clearance(needs)
     ours = {instance: _pids_of(table, instance) for instance in (*facts.instances, *facts.foreign)}
     our_pids, our_containers = set().union(*ours.values()), {instance.handle for instance in ours}
+    our_pids |= gateway_pids(table)
     kept = list(_listed(table, inventory.keep))
     kept_pids = set().union(*(workload.pids for workload in kept))
     kept_names = {owner.name for workload in kept for owner in (workload.container, workload.unit) if owner}
@@ -107,8 +109,9 @@ def decide(facts: Facts, needs: Needs, inventory: Inventory, superseded: Sequenc
             continue
         if any(_holds(table, stale.workload, listener) for stale in result.stale):
             continue
-        if listener.port in needs.ports and listener.port not in result.staying_ports:
-            result.findings.append(port_in_use(table, listener, owners))
+        gives_way = facts.node == inventory.head.name and is_our_gateway(facts, listener)
+        if listener.port in needs.ports and listener.port not in result.staying_ports and not gives_way:
+            result.findings.append(port_in_use(table, listener, owners, inventory))
         result.staying_ports.add(listener.port)
     if needs.gpus and facts.holders is None:
         result.findings.append(_unknown(facts, "holders", f"Who holds the GPU on {facts.node}"))

@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Sequence
 
+from orchestrator.config.inventory import Inventory
 from orchestrator.findings import Finding
 from orchestrator.nodes.facts import GpuHolder, Listener, Process
 from orchestrator.stale.owners import ProcessTable
@@ -62,8 +63,9 @@ def gpu_in_use(table: ProcessTable, holder: GpuHolder) -> Finding:
     )
 
 
-def port_in_use(table: ProcessTable, listener: Listener, owners: Sequence[Process]) -> Finding:
-    name, fix = "another user's process", "Stop it, or change the recipe's `port`."
+def port_in_use(table: ProcessTable, listener: Listener, owners: Sequence[Process], inventory: Inventory) -> Finding:
+    whose = "gateway" if inventory.gateway and inventory.gateway.port == listener.port else "recipe"
+    name, fix = "another user's process", f"Stop it, or change the {whose}'s `port`."
     if owners:
         name, entry = _describe(table, next((p for p in reversed(owners) if not is_incidental(p.argv)), owners[-1]))
         fix += f" In the inventory, `evict: {entry}` stops it."

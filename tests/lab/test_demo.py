@@ -76,5 +76,6 @@ def test_the_lab_demo_replays_the_relaunch_incident():
     command = [sys.executable, "-m", "tests.lab.incident"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=900, cwd=demo.CHECKOUT)
     assert done.returncode == 0, done.stdout + done.stderr
-    for expected in ("READY", "sudo systemctl start glm.service", "docker start glm-worker"):
+    for expected in ("READY", "sudo systemctl start glm.service", "docker start glm-worker", "spark-a:4000/v1"):
         assert expected in done.stdout
+    assert "Paris" in done.stdout.splitlines()[-1]

@@ -63,7 +63,8 @@ def test_a_terminal_is_asked_and_flags_give_the_same(clean_lab):
             shown.extend(os.read(near, 65536))
         return text.encode() in shown[start:]
 
-    dialogue = [("Keep it", "y"), ("Keep it", "n"), ("other machines", ""), ("API key", ""), ("Install it", "")]
+    dialogue = [("Keep it", "y"), ("Keep it", "n"), ("other machines", ""), ("API key", "")]
+    dialogue += [("Run a gateway", "y"), ("Install it", "")]
     try:
         for question, answer in [*dialogue, ("sudo password", lab.password), ("Next:", "")]:
             start = len(shown)
@@ -75,7 +76,7 @@ def test_a_terminal_is_asked_and_flags_give_the_same(clean_lab):
         os.close(far)
 
     inventory = read_inventory(written(lab))
-    assert inventory.keep.containers == ("embeddings",)
+    assert inventory.keep.containers == ("embeddings",) and inventory.gateway.port == 4000
     assert (inventory.evict.containers, inventory.evict.units) == (("glm",), ("glm.service",))
     assert (inventory.listen, inventory.api_key) == ("0.0.0.0", "SPARK_API_KEY")
     secret = written(lab).parents[1] / "secrets/SPARK_API_KEY"
@@ -84,6 +85,7 @@ def test_a_terminal_is_asked_and_flags_give_the_same(clean_lab):
     assert lab.password not in shown.decode()
 
     flags = ("--keep", "embed*", "--evict", "glm", "--listen", "0.0.0.0", "--sudo-rule", "-o", "other.yaml")
+    flags += ("--gateway",)
     lab.orchestrate("init", "spark-a", "spark-b", *flags, env={"ORCHESTRATE_SUDO_PASSWORD": lab.password}, check=True)
     assert read_inventory(lab.controller.work / "other.yaml") == inventory
     assert secret.read_text().strip() == key

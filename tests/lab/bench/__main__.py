@@ -1,4 +1,4 @@
-"""Prints the benchmark's table. Name rows to run only those: real, overhead, commands, memory, scale."""
+"""Prints the benchmark's table. Name rows to run only those: real, overhead, commands, memory, scale, gateway."""
 
 import json
 import os
@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from statistics import median
 from subprocess import DEVNULL
 
+from tests.lab.bench import gateway
 from tests.lab.bench.launchers import HERE, alternate, sparkrun
 from tests.lab.driving import STATE, up
 from tests.lab.rig import Lab, wait_for
@@ -146,11 +147,16 @@ def scale(lab):
 
 def main(names):
     rows = {row.__name__: row for row in (real, overhead, commands, memory, scale)}
-    if os.geteuid() or not set(names) <= set(rows):
-        sys.exit(f"The benchmark needs root, and its rows are: {', '.join(rows)}")
+    in_the_lab = [name for name in names or rows if name != "gateway"]
+    if (in_the_lab and os.geteuid()) or not set(in_the_lab) <= set(rows):
+        sys.exit(f"The benchmark's rows are gateway and, as root: {', '.join(rows)}")
     print("| Measure | Median (range) | Target |\n|---|---|---|", flush=True)
+    if (not names or "gateway" in names) and gateway.run_alone():
+        sys.exit("The gateway's rows failed.")
+    if not in_the_lab:
+        return
     with Lab(f"bench-{os.getpid()}") as lab:
-        for name in names or rows:
+        for name in in_the_lab:
             lab.reset()
             lab.inventory()
             lab.recipe("chat")

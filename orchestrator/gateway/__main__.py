@@ -1,0 +1,13 @@
+"""`python -m orchestrator.gateway STATE_FOLDER PREDECESSOR`. The folder in its command line says whose it is."""
+
+import os
+import sys
+
+from orchestrator.startup import hurry
+
+if __name__ == "__main__":
+    hurry()
+    from orchestrator.gateway import server
+
+    os.environ["ORCHESTRATE_STATE"] = sys.argv[1]
+    server.main(int(sys.argv[2]))

@@ -1,0 +1,161 @@
+"""The gateway's process: takes over the port, serves, and drains when it is replaced or no longer wanted."""
+
+import asyncio
+import fcntl
+import logging
+import os
+import resource
+import signal
+import socket
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import uvicorn
+
+from orchestrator.gateway import control
+from orchestrator.gateway.app import App
+from orchestrator.gateway.routes import Table
+from orchestrator.gateway.switchboard import Switchboard
+from orchestrator.text import authority
+
+# Longer than clients keep an idle connection, so that none is closed under a request.
+_IDLE_SECONDS = 620
+# For connections that were accepted, and whose request has not arrived yet.
+_GRACE_SECONDS = 1
+_LONGEST_REPLY_SECONDS = 3600
+_BACKLOG = 2048
+
+
+def _address(table: Table) -> tuple[str, int] | None:
+    return (table.listen, table.gateway.port) if table.gateway else None
+
+
+class Process:
+    def __init__(self, board: Switchboard, address: tuple[str, int]) -> None:
+        self._board, self._address, self._app, self._build = board, address, App(board), control.build()
+        self._listener: socket.socket | None = None
+        self._problem = ""
+        self._line, self._line_file = socket.socket(socket.AF_UNIX), Path(f"{os.getpid()}.sock")
+        config = uvicorn.Config(
+            self._app,
+            http="h11",
+            ws="none",
+            lifespan="off",
+            interface="asgi3",
+            log_config=None,
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            date_header=False,
+            timeout_keep_alive=_IDLE_SECONDS,
+        )
+        # Everything is imported before the port is taken over.
+        config.load()
+        self._server = uvicorn.Server(config)
+
+    def take_over(self, predecessor: int) -> bool:
+        """False if another gateway has got there first."""
+        with Path("lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if other := control.active():
+                if other.pid != predecessor:
+                    return False
+                for listener in [socket.socket(fileno=one) for one in control.tell(other.pid, control.RETIRE)[1]]:
+                    if other.address == self._address:
+                        self._listener = listener
+                    else:
+                        listener.close()
+            self._bind()
+            # Under another name until it listens, since one that refuses is taken for a leftover.
+            draft = self._line_file.with_suffix(".new")
+            draft.unlink(missing_ok=True)
+            self._line.bind(str(draft))
+            self._line.listen()
+            self._line.setblocking(False)
+            draft.replace(self._line_file)
+        return True
+
+    def _bind(self) -> None:
+        host, port = self._address
+        try:
+            family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+            if not self._listener:
+                made = socket.create_server(address, family=family, backlog=_BACKLOG, dualstack_ipv6=host == "::")
+                # Only on a socket that names its protocol does asyncio stop small writes from being delayed.
+                self._listener = socket.socket(family, kind, protocol, made.detach())
+            self._problem = ""
+        except OSError as error:
+            self._problem = f"it cannot listen on {authority(host, port)}: {os.strerror(error.errno or 0)}"
+
+    async def serve(self) -> None:
+        duties = [asyncio.create_task(self._answer_orders()), asyncio.create_task(self._follow_the_state())]
+        for duty in duties:
+            duty.add_done_callback(lambda _: self._retire())
+        # An engine that is about to be replaced may still have the port, and at boot the address may come late.
+        while not self._listener and not self._app.retiring:
+            await asyncio.sleep(0.05)
+            self._bind()
+        if self._listener and not self._app.retiring:
+            await self._server.serve([self._listener])
+        for duty in filter(asyncio.Task.done, duties):
+            duty.result()
+
+    def _retire(self) -> None:
+        if not self._app.retiring:
+            self._app.retiring = True
+            for server in getattr(self._server, "servers", ()):
+                server.close()
+            hold = gateway.hold if (gateway := self._board.table().gateway) else 0
+            self._server.config.timeout_graceful_shutdown = int(hold) + _LONGEST_REPLY_SECONDS
+            asyncio.get_running_loop().call_later(_GRACE_SECONDS, setattr, self._server, "should_exit", True)
+
+    async def _follow_the_state(self) -> None:
+        while True:
+            table = await self._board.look()
+            unwanted = not table.problem and _address(table) != self._address
+            if unwanted or self._server.should_exit or not self._line_file.exists():
+                self._retire()
+
+    async def _answer_orders(self) -> None:
+        loop = asyncio.get_running_loop()
+        while True:
+            with suppress(OSError), (await loop.sock_accept(self._line))[0] as line:
+                retire = await asyncio.wait_for(loop.sock_recv(line, 1), 2) == control.RETIRE
+                gives = retire and not self._app.retiring
+                handed = [self._listener.dup()] if gives and self._listener else []
+                if retire:
+                    self._retire()
+                try:
+                    socket.send_fds(line, [self._pulse().model_dump_json().encode()], [one.fileno() for one in handed])
+                finally:
+                    for one in handed:
+                        one.close()
+
+    def _pulse(self) -> control.Pulse:
+        return control.Pulse(
+            pid=os.getpid(),
+            build=self._build,
+            address=self._address,
+            retiring=self._app.retiring,
+            problem=self._problem,
+            held=+self._board.held,
+            running=+self._board.running,
+        )
+
+
+def main(predecessor: int) -> None:
+    os.chdir(control.folder())
+    # Each request takes two descriptors.
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 65536), most))
+    # uvicorn drains on this signal and then raises it again. To die of it would have the supervisor start another.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    # Leaving a reply unfinished is how a connection is aborted, and anyone can send what is not HTTP.
+    logging.getLogger("uvicorn.error").addFilter(lambda record: bool(record.exc_info))
+    board = Switchboard()
+    if (address := _address(board.table())) and (process := Process(board, address)).take_over(predecessor):
+        try:
+            asyncio.run(process.serve())
+        finally:
+            control.remove_sockets(os.getpid())

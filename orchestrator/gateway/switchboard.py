@@ -1,0 +1,159 @@
+"""Decides where each request goes, and holds it while that is nowhere."""
+
+import asyncio
+import json
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from orchestrator.config.inventory import Gateway
+from orchestrator.disk import state_dir
+from orchestrator.gateway.routes import DEFAULT, Place, Route, Table, read_table
+from orchestrator.gateway.upstream import Upstream
+from orchestrator.text import duration
+
+MOST_HELD = 512
+_LOOK_SECONDS = 0.2
+# A report, or a launch by an older install, changes none of the files that are watched.
+_FRESH_SECONDS = 5
+_WATCHED = ("state.json", "secrets/team.json", "secrets/api-key", "gateway/holding")
+
+
+class Refused(Exception):
+    def __init__(self, status: int, code: str, message: str) -> None:
+        self.status, self.code, self.message = status, code, message
+
+
+@contextmanager
+def counted(counter: Counter[str], name: str) -> Iterator[None]:
+    counter[name] += 1
+    try:
+        yield
+    finally:
+        counter[name] -= 1
+
+
+class Switchboard:
+    def __init__(self) -> None:
+        self.upstream = Upstream()
+        self.held: Counter[str] = Counter()
+        self.running: Counter[str] = Counter()
+        self._files = [state_dir() / name for name in _WATCHED]
+        self._stamp: object = None
+        self._table, self._read_at = Table(), 0.0
+        self._next_look = asyncio.Event()
+        self._silent: dict[Place, asyncio.Task[None]] = {}
+        self._listed: dict[str, dict[str, dict[str, Any]]] = {}
+
+    def table(self) -> Table:
+        """As of this instant. So once a rollout has said to hold, no request slips in behind its drain."""
+        stamp = []
+        for file in self._files:
+            with suppress(OSError):
+                seen = file.stat()
+                stamp.append((seen.st_ino, seen.st_mtime_ns, seen.st_size))
+        if stamp != self._stamp:
+            self._stamp, self._table, self._read_at = stamp, read_table(), time.monotonic()
+        return self._table
+
+    async def look(self) -> Table:
+        """Waits a moment, then has every held request look again."""
+        await asyncio.sleep(_LOOK_SECONDS)
+        if time.monotonic() - self._read_at > _FRESH_SECONDS:
+            self._stamp = None
+        table = self.table()
+        if not self.running.total():
+            self.upstream.close_all_but(route.place for route in table.routes)
+        self._next_look.set()
+        self._next_look = asyncio.Event()
+        return table
+
+    def obstacle(self, route: Route) -> str:
+        """Empty if it serves."""
+        return f"{route.name} does not answer." if route.place in self._silent else route.why_not
+
+    def fell_silent(self, route: Route) -> None:
+        """One task knocks until it answers or is relaunched, in place of every held request."""
+
+        async def knock(place: Place) -> None:
+            try:
+                while any(one.place == place for one in self.table().routes):
+                    if await self.upstream.fetch(route, "/v1/models", deadline=15):
+                        return
+                    await asyncio.sleep(0.5)
+            finally:
+                del self._silent[place]
+
+        if route.place and route.place not in self._silent:
+            self._silent[route.place] = asyncio.create_task(knock(route.place))
+
+    async def learn_names(self) -> None:
+        """Only an engine knows its adapters, and the name that it gave itself."""
+
+        async def ask(route: Route) -> None:
+            if answer := await self.upstream.fetch(route, "/v1/models"):
+                with suppress(ValueError, KeyError, TypeError, RecursionError):
+                    self._listed[route.name] = {str(one["id"]): one for one in json.loads(answer[1])["data"]}
+
+        await asyncio.gather(*(ask(route) for route in self.table().routes if not self.obstacle(route)))
+
+    def _find(self, table: Table, name: str | None) -> Route | None:
+        return table.find(name, {deployment: list(models) for deployment, models in self._listed.items()})
+
+    def models(self) -> list[dict[str, Any]]:
+        """Each with what its engine says of it, such as the length of its context."""
+        table, found = self.table(), []
+        names = [name for route in table.routes for name in (*route.names, *self._listed.get(route.name, ()))]
+        for name in dict.fromkeys([*names, DEFAULT]):
+            if route := self._find(table, name):
+                listed = self._listed.get(route.name, {})
+                said = listed.get(name) or next(iter(listed.values()), {"created": 0, "owned_by": route.name})
+                found.append(said | {"id": name, "object": "model"})
+        return found
+
+    async def name_at_engine(self, route: Route, name: str) -> str:
+        if name in route.served:
+            return name
+        is_ours = name in (*route.names, DEFAULT)
+        if not (is_ours and route.served):
+            await self.learn_names()
+        listed = self._listed.get(route.name, {})
+        return name if name in listed and not is_ours else next(iter((*route.served, *listed)), name)
+
+    async def first_route(self, name: str | None) -> Route:
+        if not self._find(self.table(), name):
+            await self.learn_names()
+        table = self.table()
+        if route := self._find(table, name):
+            return route
+        if not table.routes:
+            raise Refused(503, "not_running", table.problem or "No model is up. `orchestrate up RECIPE` starts one.")
+        known = ", ".join(model["id"] for model in self.models())
+        raise Refused(404, "model_not_found", f"There is no model named {name!r}. There are: {known}.")
+
+    def current(self, name: str | None, earlier: Route) -> Route:
+        """A request that was taken for one model goes on to whatever is left serving in its place."""
+        table = self.table()
+        heirs = (route for route in table.routes if route.stands_in_for(earlier))
+        if route := self._find(table, name) or next(heirs, None):
+            return route
+        raise Refused(503, "not_running", table.problem or f"{earlier.name} was taken down, or could not be started.")
+
+    async def hold(self, name: str | None, route: Route, since: float) -> Route:
+        """Returns a route that serves at this instant."""
+        while obstacle := self.obstacle(route := self.current(name, route)):
+            table = self._table
+            limit = (table.gateway or Gateway()).hold
+            # A rollout that has just let go of the lock has left a newer table.
+            if route.given_up or (not table.is_attended() and self.table() is table):
+                fix = "Nothing is about to bring it back; `orchestrate status` says more."
+                raise Refused(503, "not_running", f"{obstacle} {fix}")
+            if time.monotonic() - since > limit:
+                raise Refused(503, "hold_expired", f"{obstacle} This request was held for {duration(limit)}.")
+            if self.held.total() >= MOST_HELD:
+                raise Refused(503, "too_many_held", f"{obstacle} {MOST_HELD} requests are held already.")
+            with counted(self.held, route.name):
+                await self._next_look.wait()
+        return route

@@ -1,0 +1,130 @@
+"""A paced stand-in for an engine, on all three routes. `python -m tests.gateway.engine PORT` runs one alone."""
+
+import asyncio
+import json
+import sys
+import threading
+from contextlib import suppress
+
+METRICS = """\
+# HELP toy:running Requests under way.
+# TYPE toy:running gauge
+toy:running{model_name="a \\"b\\" }"} 3.0
+# HELP toy:seconds Time taken.
+# TYPE toy:seconds histogram
+toy:seconds_bucket{le="+Inf"} 2
+toy:seconds_count 2
+toy:seconds_sum 0.5
+"""
+
+
+def _chat(model, words):
+    head = {"id": "c1", "created": 1, "model": model}
+    message = {"role": "assistant", "content": "".join(words)}
+    whole = head | {"object": "chat.completion", "choices": [{"index": 0, "message": message, "finish_reason": "stop"}]}
+    deltas = [{"delta": {"content": word}} for word in words]
+    deltas[0]["delta"]["role"] = "assistant"
+    deltas.append({"delta": {}, "finish_reason": "stop"})
+    return whole, [head | {"object": "chat.completion.chunk", "choices": [{"index": 0, **one}]} for one in deltas]
+
+
+def _messages(model, words):
+    usage = {"input_tokens": 1, "output_tokens": len(words)}
+    empty = {"id": "m1", "type": "message", "role": "assistant", "model": model, "content": [], "usage": usage}
+    return empty | {"content": [{"type": "text", "text": "".join(words)}], "stop_reason": "end_turn"}, [
+        {"type": "message_start", "message": empty},
+        {"type": "content_block_start", "index": 0, "content_block": {"type": "text", "text": ""}},
+        *({"type": "content_block_delta", "index": 0, "delta": {"type": "text_delta", "text": word}} for word in words),
+        {"type": "content_block_stop", "index": 0},
+        {"type": "message_delta", "delta": {"stop_reason": "end_turn"}, "usage": usage},
+        {"type": "message_stop"},
+    ]
+
+
+def _responses(model, words):
+    part = {"type": "output_text", "text": "".join(words), "annotations": []}
+    item = {"id": "i1", "type": "message", "role": "assistant", "status": "completed", "content": [part]}
+    whole = {"id": "r1", "object": "response", "model": model, "status": "completed", "output": [item]}
+    at = {"item_id": "i1", "output_index": 0, "content_index": 0}
+    return whole, [
+        {"type": "response.created", "response": whole | {"status": "in_progress", "output": []}},
+        {"type": "response.output_item.added", "output_index": 0, "item": item | {"content": []}},
+        {"type": "response.content_part.added", **at, "part": part | {"text": ""}},
+        *({"type": "response.output_text.delta", **at, "delta": word, "logprobs": []} for word in words),
+        {"type": "response.output_item.done", "output_index": 0, "item": item},
+        {"type": "response.completed", "response": whole},
+    ]
+
+
+ROUTES = {"/v1/chat/completions": _chat, "/v1/messages": _messages, "/v1/responses": _responses}
+
+
+class Engine:
+    """Like vLLM, it answers only to its own name. A request may set its `pace` and its number of `words`."""
+
+    def __init__(self, port, model="/old"):
+        self.port, self.model, self.seen, self.busy = port, model, [], set()
+        self._server, self._loop = None, asyncio.new_event_loop()
+        threading.Thread(target=self._loop.run_forever, daemon=True).start()
+
+    def start(self, model):
+        self.model = model
+        starting = asyncio.start_server(self._serve, "127.0.0.1", self.port, backlog=1024)
+        self._server = asyncio.run_coroutine_threadsafe(starting, self._loop).result()
+
+    def kill(self):
+        async def die():
+            self._server.close()
+            await asyncio.sleep(0.01)
+            for writer in self.busy:
+                writer.transport.abort()
+
+        if self._server:
+            asyncio.run_coroutine_threadsafe(die(), self._loop).result()
+        self._server = None
+
+    async def _serve(self, reader, writer):
+        with suppress(ConnectionError, asyncio.IncompleteReadError):
+            while True:
+                first, *lines = (await reader.readuntil(b"\r\n\r\n")).decode().strip().split("\r\n")
+                headers = {name.lower(): value for name, _, value in (line.partition(": ") for line in lines)}
+                body = await reader.readexactly(int(headers.get("content-length", 0)))
+                self.seen = [*self.seen[-99:], (first.split()[1], headers, body)]
+                self.busy.add(writer)
+                try:
+                    await self._answer(first.split()[1].partition("?")[0], body, reader, writer)
+                finally:
+                    self.busy.discard(writer)
+        writer.close()
+
+    async def _answer(self, path, body, reader, writer):
+        def whole(status, content):
+            content = (content if isinstance(content, str) else json.dumps(content)).encode()
+            head = f"HTTP/1.1 {status} -\r\ncontent-type: application/json\r\ncontent-length: {len(content)}\r\n\r\n"
+            writer.write(head.encode() + content)
+
+        if path == "/v1/models":
+            return whole(200, {"data": [{"id": self.model, "max_model_len": 4096}, {"id": "adapter"}]})
+        if path not in ROUTES:
+            return whole(200, METRICS if path == "/metrics" else {})
+        asked = json.loads(body)
+        if asked["model"] not in (self.model, "adapter") or asked.get("refuse"):
+            return whole(404 - 4 * ("refuse" in asked), {"error": {"message": "Not for this model."}})
+        words = ["garbage " if self.model == "/bad" else "good "] * asked.get("words", 3)
+        reply, events = ROUTES[path](self.model, words)
+        if streams := asked.get("stream"):
+            writer.write(b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n")
+        began = self._loop.time()
+        for count, event in enumerate(events):
+            await asyncio.sleep(began + count * asked.get("pace", 0.02) - self._loop.time())
+            if reader.at_eof() or writer.is_closing():
+                raise ConnectionResetError
+            text = (f"event: {event['type']}\n" if "type" in event else "") + f"data: {json.dumps(event)}\n\n"
+            writer.write(b"%x\r\n%b\r\n" % (len(text), text.encode()) if streams else b"")
+        return writer.write(b"0\r\n\r\n") if streams else whole(200, reply)
+
+
+if __name__ == "__main__":
+    Engine(int(sys.argv[1])).start("toy")
+    print("listening", flush=True)
+    sys.stdin.read()

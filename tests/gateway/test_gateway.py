@@ -1,0 +1,315 @@
+"""The real runner and the real gateway process, with real sockets, in front of a stand-in engine."""
+
+import json
+import os
+import signal
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+
+import httpx
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from orchestrator.errors import OrchestrateError
+from orchestrator.gateway import control
+from orchestrator.operations import submit
+from orchestrator.operations.down import down
+from orchestrator.operations.endpoints import endpoint
+from orchestrator.operations.status import status
+from orchestrator.records.store import Record
+from orchestrator.recovery import autostart, repair
+from orchestrator.rollout import phases
+from orchestrator.waiting import poll
+from tests.gateway.clients import asking, outcome, ways_to_ask
+from tests.gateway.engine import Engine
+from tests.world import OLD, asked, inventory_with, worlds  # noqa: F401
+
+GOOD = "good good good "
+CHAT = "/v1/chat/completions"
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def until(condition):
+    assert poll(condition, deadline=30)
+
+
+class Site:
+    """The made-up node's ranks come and go as stand-in engines."""
+
+    def __init__(self, world, monkeypatch):
+        self.world, self.port, self.engines = world, free_port(), {"chat": Engine(free_port())}
+        self.url, self.engine, self.pool = f"http://127.0.0.1:{self.port}", self.engines["chat"], ThreadPoolExecutor(16)
+        self.settings, self.key = {"gateway": {"port": self.port}, "api_key": "KEY"}, "first-key"
+        self.while_probing, self._ports = lambda: None, {}
+        world.boot, world.ranks = Path("/proc/sys/kernel/random/boot_id").read_text().strip(), {}
+        call = world.call
+
+        def on_the_node(script, **arguments):
+            before = dict(world.ranks)
+            result = call(script, **arguments)
+            for name in before.keys() - world.ranks.keys():
+                self._at(before[name].ports[0]).kill()
+            for name in world.ranks.keys() - before.keys():
+                if (model := world.launched[-1]) == "/crash":
+                    self.while_probing()
+                    raise OrchestrateError("It died.", code="rank_exited")
+                self._at(world.ranks[name].ports[0]).start(model)
+            return result
+
+        world.call = on_the_node
+        monkeypatch.setattr(phases, "probe_server", lambda on: (self.while_probing(), world.probe_server(on))[1])
+
+    def _at(self, port):
+        return next(engine for engine in self.engines.values() if engine.port == port)
+
+    def up(self, name="chat", model="/old", aliases=("coder",), engine="chat", **request):
+        recipe = OLD.recipe.model_copy(update={"model": model, "port": self.engines[engine].port, "aliases": aliases})
+        spec = OLD.model_copy(update={"name": name, "inventory": inventory_with(**self.settings), "recipe": recipe})
+        return Record(submit.start_up(spec, {"KEY": self.key}, asked("up", **request))).report()
+
+    def request(self, path=CHAT, method="POST", **options):
+        options = {"headers": {"x-api-key": self.key}, "timeout": 60, "trust_env": False, "verify": False} | options
+        return httpx.request(method, self.url + path, **options)
+
+    def ask(self, model="coder", **fields):
+        return self.request(json={"model": model, **fields})
+
+    def held(self):
+        return control.requests("held").total()
+
+    def crash(self):
+        self.world.end_ranks()
+        self.engine.kill()
+
+    @contextmanager
+    def connection(self, **fields):
+        body = json.dumps({"model": "coder", **fields})
+        head = f"POST {CHAT} HTTP/1.1\r\nhost: x\r\nx-api-key: {self.key}\r\ncontent-length: {len(body)}\r\n\r\n"
+        with socket.create_connection(("127.0.0.1", self.port), 60) as line:
+            line.sendall((head + body).encode())
+            yield line
+
+
+@pytest.fixture
+def site(worlds, monkeypatch):  # noqa: F811
+    site = Site(worlds(), monkeypatch)
+    hurried = f'set -- "$1" {Path(__file__).with_name("hurried.py")} "$6"; '
+    monkeypatch.setattr(control, "_SUPERVISOR", hurried + control._SUPERVISOR)
+    try:
+        report = site.up()
+        assert (report.verdict, report.endpoint, report.findings) == ("ready", f"{site.url}/v1", ())
+        yield site
+        assert (control.folder() / "log").read_text() in ("", "Killed\n")
+    finally:
+        control.stop()
+        for engine in site.engines.values():
+            engine.kill()
+
+
+def test_no_swap_fails_a_request_or_shows_garbage(site):
+    results, waited = [], []
+
+    def hold_all_six():
+        until(lambda: site.held() == 6)
+        # Long enough for heartbeats, and to show that nothing gets through before the verdict.
+        waited.append(poll(lambda: site.held() != 6, deadline=0.4))
+
+    site.while_probing = hold_all_six
+    with asking(ways_to_ask(site.url, "coder", site.key, pace=0.05), lambda *one: results.append(one), pause=0):
+        for name, model, verdict in (
+            ("new", "/new", "ready"),
+            ("new", "/crash", "failed"),
+            ("third", "/bad", "failed"),
+        ):
+            results.clear()
+            until(lambda: len({way for way, _ in results}) == 6)
+            assert site.up(name, model).verdict == verdict
+            count = len(results)
+            until(lambda count=count: len({way for way, _ in results[count:]}) == 6)
+            assert {text for _, text in results} == {GOOD}
+    assert site.engine.model == "/new" and waited == [False] * 5
+
+
+def test_a_held_request_goes_to_what_is_left_serving_whatever_name_it_used(site):
+    answers = []
+
+    def ask_for(name):
+        def ask():
+            if not answers:
+                answers.append(site.pool.submit(site.ask, name))
+                until(site.held)
+
+        answers.clear()
+        return ask
+
+    site.while_probing = ask_for("/bad")
+    site.up("other", "/bad")
+    assert answers[0].result().json()["model"] == "/old"
+    site.while_probing = ask_for("/old")
+    site.up("other", "/new")
+    assert answers[0].result().json()["model"] == "/new"
+    assert site.ask("chat").status_code == 404
+
+
+def test_a_crash_loses_only_what_is_in_flight_and_no_cut_answer_looks_whole(site):
+    autostart.record_autostart(30, "ops")
+    slow = [site.pool.submit(outcome, ask) for ask in ways_to_ask(site.url, "coder", site.key, words=9000).values()]
+    until(lambda: len(site.engine.busy) == 6)
+    # What breaks at once is taken never to have arrived.
+    poll(lambda: False, deadline=1.1)
+    site.crash()
+    assert all(one.result().startswith("FAILED") for one in slow)
+    later = [site.pool.submit(outcome, ask) for ask in ways_to_ask(site.url, "coder", site.key).values()]
+    until(lambda: status(OLD.inventory).deployments[0].held == 6)
+    repair.main()
+    assert [one.result() for one in later] == [GOOD] * 6
+
+
+def test_requests_are_refused_with_the_reason_when_waiting_is_of_no_use(site):
+    site.crash()
+    assert "Nothing is about to bring it back" in site.ask().json()["error"]["message"]
+    assert site.request("/health", "GET", headers={}).status_code == 503
+    autostart.record_autostart(30, "ops")
+    ways = ways_to_ask(site.url, "coder", site.key).values()
+    waiting = [site.pool.submit(outcome, ask) for ask in ways]
+    until(lambda: site.held() == 6)
+    poll(lambda: False, deadline=0.3)
+    down(OLD.inventory, "chat", False, "ops")
+    assert all("FAILED" in one.result() and "chat was taken down" in one.result() for one in waiting)
+    assert site.ask().status_code == 503
+    site.settings["gateway"]["hold"] = 0.5
+    site.up()
+    site.crash()
+    assert all("FAILED" in text and "was held for" in text for text in site.pool.map(outcome, ways))
+
+
+def test_names_and_metrics_of_two_deployments(site):
+    site.engines["small"] = Engine(free_port())
+    site.up("small", "/small", aliases=("quick",), engine="small", alongside=True)
+    assert not site.up(aliases=("writer", "gpt-4")).restarted
+    served = {"/old": ["/old", "chat", "writer", "gpt-4", "default", "adapter"], "/small": ["/small", "small", "quick"]}
+    for model, names in served.items():
+        assert [site.ask(name).json()["model"] for name in names] == [model] * len(names)
+    listed = {model["id"]: model for model in site.request("/v1/models", "GET").json()["data"]}
+    assert listed.keys() == {*served["/old"], *served["/small"]} and listed["writer"]["max_model_len"] == 4096
+    refusal = site.ask("coder")
+    assert refusal.status_code == 404 and "writer, gpt-4" in refusal.json()["error"]["message"]
+    shown = status(OLD.inventory)
+    assert (shown.gateway, {(one.endpoint, one.held) for one in shown.deployments}) == (
+        "serving",
+        {(f"{site.url}/v1", 0)},
+    )
+    assert [(one.port, one.model) for one in map(endpoint, (None, "small"))] == [
+        (site.port, "writer"),
+        (site.port, "quick"),
+    ]
+
+    families = list(text_string_to_metric_families(site.request("/metrics", "GET").text))
+    samples = {family.name: family.samples for family in families}
+    assert len(samples) == len(families)
+    assert [one.labels for one in samples["toy:running"]] == [
+        {"deployment": name, "model_name": 'a "b" }'} for name in ("chat", "small")
+    ]
+    assert len(samples["toy:seconds"]) == 6
+    assert [one.labels["state"] for one in samples["orchestrate_state"] if one.value] == ["serving"] * 2
+    assert {
+        f"orchestrate_{one}" for one in ("verdict", "requests_held", "relaunches", "load_seconds")
+    } <= samples.keys()
+
+
+def test_the_gateway_asks_for_the_key_on_every_route_and_a_replaced_key_is_cut_off(site):
+    for path in (CHAT, "/invocations", "/metrics", "/v1/models", "/health/../invocations", "/health_generate", "/"):
+        for headers in ({}, {"x-api-key": "wrong"}, {"authorization": "Bearer"}, {"authorization": site.key}):
+            assert {site.request(path, way, headers=headers).status_code for way in ("GET", "POST")} == {401}
+    health = site.request("/health", "GET", headers={})
+    assert (health.status_code, health.content, site.engine.seen) == (200, b"", [])
+    sent = b'{"tools": [{"model": "x"}],\n "model" : "coder", "n": 1e999, "text": "\\ud800 \xc3\xa9"}'
+    headers = {"authorization": f"bearer {site.key}", "anthropic-beta": "b"}
+    assert site.request("/v1/messages?beta=true", content=sent, headers=headers).status_code == 200
+    target, heard, body = site.engine.seen[-1]
+    assert (target, body) == ("/v1/messages?beta=true", sent.replace(b"coder", b"/old"))
+    assert (heard["authorization"], heard["anthropic-beta"]) == (f"Bearer {site.key}", "b")
+
+    site.key, old = "second-key", {"x-api-key": site.key}
+    during = []
+    site.while_probing = lambda: during.append(site.request(headers=old).status_code)
+    site.up(rotate_key=True)
+    assert (during, site.ask().status_code) == ([401], 200)
+    assert site.engine.seen[-1][1]["authorization"] == "Bearer second-key"
+
+
+def test_a_client_that_leaves_frees_its_slot_and_the_bounds_hold(site):
+    for stream in (True, False):
+        with site.connection(words=9000, stream=stream) as line:
+            until(lambda: site.engine.busy)
+            # The reply has three minutes to go, so this came through unbuffered.
+            assert not stream or any(b"good" in line.recv(4096) for _ in range(2))
+        until(lambda: not site.engine.busy and not control.requests("running"))
+    assert site.ask(text="x" * 2**20).status_code == 413
+    assert site.request(content=iter([b" " * 2**19] * 3)).status_code == 413
+
+    autostart.record_autostart(30, "ops")
+    site.crash()
+    with site.connection(text="x" * 900_000), site.connection(text="x" * 900_000):
+        until(lambda: site.held() == 2)
+        assert "2 MiB already" in site.ask(text="x" * 900_000).json()["error"]["message"]
+    until(lambda: not site.held())
+    waiting = [site.pool.submit(site.ask, text="x" * 200_000, refuse=1, stream=True) for _ in range(8)]
+    until(lambda: site.held() == 8)
+    assert site.ask().json()["error"]["code"] == "too_many_held"
+    poll(lambda: False, deadline=0.3)
+    repair.main()
+    for answer in waiting:
+        assert "Not for this model" in json.loads(answer.result().text.split("data: ")[-1])["error"]["message"]
+
+
+def test_it_comes_back_is_drained_by_an_upgrade_and_goes_with_its_key(site, monkeypatch):
+    killed = control.active().pid
+    os.kill(killed, signal.SIGKILL)
+    until(lambda: (pulse := control.active()) and pulse.pid != killed)
+    old = control.active().pid
+    assert not site.up().restarted and control.active().pid == old
+
+    results = []
+    with site.connection(words=9000, stream=True) as line:
+        with asking({"chat": lambda: site.ask().status_code}, lambda _, one: results.append(one), pause=0.02):
+            # The first look finds another build in the one that runs.
+            builds, build = iter(["newer"]), control.build
+            monkeypatch.setattr(control, "build", lambda: next(builds, build()))
+            monkeypatch.setattr(control, "_START_SECONDS", 0)
+            control.keep_running(upgrade=True)
+            until(lambda: {pulse.retiring for pulse in control.pulses()} == {True, False})
+            count = len(results)
+            until(lambda: len(results) > count + 5)
+        assert set(results) == {200} and control.active().pid != old
+        assert line.recv(1 << 20) and line.recv(4096)
+    until(lambda: len(control.pulses()) == 1)
+
+    del site.settings["gateway"]
+    report = site.up()
+    assert (report.restarted, report.endpoint) == (False, f"http://127.0.0.1:{site.engine.port}/v1")
+    until(lambda: not control.pulses())
+    with pytest.raises(httpx.ConnectError):
+        site.ask()
+
+
+def test_after_a_reboot_it_is_back_before_the_model_and_trusts_nothing_on_the_port(site):
+    autostart.record_autostart(30, "ops")
+    site.world.boot, now = "earlier", site.world.boot
+    site.up(restart=True)
+    control.stop()
+    site.crash()
+    site.world.boot, site.world.booting = now, True
+    site.engine.start("/bad")
+    repair.main()
+    answer = site.pool.submit(site.ask, "coder")
+    until(site.held)
+    site.world.booting = False
+    repair.main()
+    assert answer.result().json()["choices"][0]["message"]["content"] == GOOD

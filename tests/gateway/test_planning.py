@@ -1,0 +1,94 @@
+"""What the inventory's `gateway` does to a plan, and how a body is read."""
+
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from orchestrator.config.document import parse_document
+from orchestrator.config.load import inventory_from
+from orchestrator.errors import Refusal
+from orchestrator.gateway.body import MOST_PARTS, TooManyParts, scan
+from orchestrator.planning.assess import assess
+from orchestrator.planning.ranks import fingerprint
+from tests.hosts import Host, spec_for
+
+OPEN = {"listen": "0.0.0.0", "evict": {"page_cache": False}}
+JSON = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.text() | st.sampled_from(["model", '"model":', "\\", "}"]),
+    lambda inner: st.lists(inner) | st.dictionaries(st.sampled_from(["model", "stream", "a"]), inner),
+    max_leaves=8,
+)
+
+
+def spec(gateway=None, inventory=OPEN, **recipe):
+    return spec_for(addresses=[None], inventory=inventory | {"gateway": gateway and {"port": gateway}}, **recipe)
+
+
+def with_a_gateway(port):
+    host = Host()
+    command = f"/v/bin/python -P -m orchestrator.gateway {host.facts().state} 0"
+    host.run(host.run(host.login, f"/bin/sh -c loop orchestrate-gateway {command}"), command, port=port)
+    return host
+
+
+def plan(spec, host):
+    return assess(spec, {"a": host.facts()}, 1).plan
+
+
+@pytest.mark.parametrize(("gateway", "port"), [(4000, "8000"), (8000, "28000")])
+def test_behind_a_gateway_the_engine_listens_on_loopback_and_gives_way_on_its_port(gateway, port):
+    planned = plan(spec(gateway), with_a_gateway(gateway))
+    assert planned.ranks[0].command[-4:] == ("--host", "127.0.0.1", "--port", port)
+    assert (planned.endpoint, planned.findings, planned.stops) == (f"http://127.0.0.1:{gateway}/v1", (), ())
+
+
+def test_only_what_moves_the_engine_restarts_it():
+    closed = OPEN | {"listen": "127.0.0.1"}
+    alike = [spec(None, closed), spec(4000, closed), spec(4000), spec(4001), spec(4000, aliases=["coder"])]
+    assert len(set(map(fingerprint, alike))) == 1
+    assert len(set(map(fingerprint, [spec(), spec(4000), spec(8000)]))) == 3
+    assert [one.model_dump()["format"] for one in (spec(), spec(4000), spec(aliases=["a"]))] == [1, 2, 2]
+
+
+def test_the_gateway_is_never_evicted_and_leaves_its_port_to_the_engine_when_it_is_removed():
+    planned = plan(spec(None, {"evict": {"processes": ["*"], "page_cache": False}}), with_a_gateway(8000))
+    assert not planned.findings and not [stop for stop in planned.stops if "gateway" in stop.name]
+
+
+def test_a_stale_server_on_the_gateways_port_is_stopped_and_anything_else_refuses():
+    host = Host()
+    host.run(host.login, "vllm serve /other --port 4000", port=4000)
+    assert [stop.reason for stop in plan(spec(4000), host).stops] == ["vLLM on port 4000"]
+    host = Host()
+    host.run(host.login, "nginx", port=4000)
+    (finding,) = plan(spec(4000), host).findings
+    assert finding.code == "port_in_use" and "the gateway's `port`" in finding.fix
+
+
+def test_a_port_that_needs_root_is_refused():
+    with pytest.raises(Refusal, match="without root"):
+        inventory_from(parse_document("version: 1\nnodes: [{name: a}]\ngateway: {port: 80}\n", "lab.yaml"))
+
+
+@given(st.dictionaries(st.sampled_from(["stream", "a", "b"]), JSON), st.text(), st.booleans(), st.randoms())
+def test_a_body_is_read_as_a_parser_would_and_only_its_model_changes(fields, model, plain, random):
+    entries = [*fields.items(), ("model", model)]
+    random.shuffle(entries)
+    body = scan(json.dumps(dict(entries), ensure_ascii=plain, indent=plain or None).encode(), b"application/json")
+    assert (body.model, body.stream) == (model, fields.get("stream") is True)
+    assert json.loads(body.for_model('n"ew')) == fields | {"model": 'n"ew'}
+
+
+@given(st.binary() | st.lists(st.sampled_from([b"{", b'"model"', b":", b'"', b"\\", b"\xff", b"true"])).map(b"".join))
+def test_what_is_not_json_is_left_as_it_is(content):
+    assert scan(content, b"").content == content
+
+
+def test_a_form_and_a_body_of_endless_parts():
+    form = b'--b\r\nContent-Disposition: form-data; name="model"\r\n\r\near\r\n--b--\r\n'
+    body = scan(form, b"multipart/form-data; boundary=b")
+    assert (body.model, body.for_model("whisper")) == ("ear", form.replace(b"ear", b"whisper"))
+    with pytest.raises(TooManyParts):
+        scan(b"[" * (MOST_PARTS + 2), b"")

@@ -1,0 +1,183 @@
+"""The gateway's rows, beside a direct connection and LiteLLM's proxy, on a paced stand-in engine.
+
+They need no lab: `python -m tests.lab.bench.gateway` runs them alone, in a network namespace with only loopback.
+"""
+
+import asyncio
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import ExitStack, contextmanager, suppress
+from datetime import UTC, datetime
+from pathlib import Path
+from statistics import median
+
+from orchestrator.gateway import control
+from orchestrator.records.lock import take_lock
+from orchestrator.records.state import State, update_state
+from orchestrator.records.store import Request, create_record
+from orchestrator.records.team import load_team, save_team
+from tests.hosts import spec_for
+from tests.lab.rig import engines, wait_for
+from tests.lab.rig.cache import cached, call
+from tests.lab.rig.rootfs import CHECKOUT
+
+LITELLM = "litellm[proxy]==1.108.22"
+PORTS = {"direct": 8000, "gateway": 4000, "LiteLLM": 4001}
+KEY = "sk-bench"
+SCALE = float(os.environ.get("BENCH_SCALE", "1"))
+STREAMS, CHUNKS_A_SECOND, HELD, HELD_BYTES = 64, 50, 200, 100_000
+
+
+def litellm():
+    def build(folder):
+        uv = engines.tools() / "bin/uv"
+        call(uv, "venv", "--python", sys.executable, folder)
+        call(uv, "pip", "install", "--python", folder / "bin/python", LITELLM)
+
+    return cached("litellm", LITELLM, build) / "bin/litellm"
+
+
+def request(who, text="Hello", **fields):
+    """Through a proxy it asks for an alias, so that the name must be rewritten."""
+    chat = {"model": "toy" if who == "direct" else "coder", "messages": [{"role": "user", "content": text}]}
+    body = json.dumps(chat | {"stream": True, "pace": 0, **fields})
+    head = f"POST /v1/chat/completions HTTP/1.1\r\nhost: bench\r\nauthorization: Bearer {KEY}\r\n"
+    return f"{head}content-type: application/json\r\ncontent-length: {len(body)}\r\n\r\n{body}".encode()
+
+
+async def ask(who, sent, times=1):
+    """On one connection. Gives when each request was sent, brought its first word and ended, and its words."""
+    reader, writer = await asyncio.open_connection("127.0.0.1", PORTS[who])
+    results = []
+    for _ in range(times):
+        began, first, reply = time.monotonic(), None, bytearray()
+        writer.write(sent)
+        while not reply.endswith(b"\r\n0\r\n\r\n"):
+            reply += (chunk := await reader.read(65536))
+            assert chunk and reply.startswith(b"HTTP/1.1 200"), reply
+            first = first or (time.monotonic() if b"good" in reply else None)
+        results.append((began, first, time.monotonic(), reply.count(b"good")))
+    writer.close()
+    return results
+
+
+async def together(count, who, sent, times=1):
+    return [one for some in await asyncio.gather(*(ask(who, sent, times) for _ in range(count))) for one in some]
+
+
+def cpu_seconds(pid):
+    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+
+def megabytes(pid):
+    return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 1e6
+
+
+def first_token():
+    taken = {who: [] for who in PORTS}
+    for _ in range(10):
+        for who, times in taken.items():
+            results = asyncio.run(ask(who, request(who, "word " * 800), 2 + round(30 * SCALE)))
+            times += [1000 * (first - began) for began, first, *_ in results[1:]]
+    direct, ours, theirs = map(median, taken.values())
+    result = f"{ours - direct:.1f} ms; LiteLLM {theirs - direct:.1f} ms; direct takes {direct:.1f} ms"
+    return "Gateway: added to the first token", result, "3 ms, and a third of LiteLLM's"
+
+
+def streams(pids):
+    rates, cores = {}, {}
+    for who, pid in pids.items():
+        sent = request(who, words=round(5 * CHUNKS_A_SECOND * SCALE), pace=1 / CHUNKS_A_SECOND)
+        began, spent = time.monotonic(), cpu_seconds(pid)
+        results = asyncio.run(together(STREAMS, who, sent))
+        rates[who] = sum(words / (end - start) for start, _, end, words in results)
+        cores[who] = (cpu_seconds(pid) - spent) / (time.monotonic() - began)
+    ours, theirs = (f"{rates[who] / rates['direct']:.2f} x on {cores[who]:.2f} cores" for who in ("gateway", "LiteLLM"))
+    title = f"Gateway: {STREAMS} streams of {CHUNKS_A_SECOND} chunks a second"
+    return title, f"{ours}; LiteLLM {theirs}", "0.98 x, on 0.5 cores"
+
+
+def set_verdict(lock, verdict):
+    update_state(lock, State.changed, "toy", wanted=True, current=1, verdict=verdict)
+
+
+def memory_and_release(pids, lock):
+    pid, count = pids["gateway"], round(1250 * SCALE)
+    asyncio.run(together(8, "gateway", request("gateway", words=1), count))
+    after = megabytes(pid)
+
+    async def hold():
+        set_verdict(lock, None)
+        held = asyncio.create_task(together(HELD, "gateway", request("gateway", "x" * HELD_BYTES)))
+        await asyncio.to_thread(wait_for, lambda: control.requests("held").total() == HELD, "the held requests")
+        size = megabytes(pid)
+        set_verdict(lock, "ready")
+        began = time.monotonic()
+        return size, [first - began for _, first, *_ in await held]
+
+    holding, waits = asyncio.run(hold())
+    result = f"{after:.0f} MB after {8 * count:,} requests; {holding:.0f} MB with {HELD} held, "
+    result += f"whose bodies are {HELD * HELD_BYTES / 1e6:.0f} MB; LiteLLM {megabytes(pids['LiteLLM']):.0f} MB"
+    yield "Gateway: resident memory", result, "60 MB, plus the held bodies"
+    result = f"{min(waits):.2f} s to the first of {HELD}, {max(waits):.2f} s to the last"
+    yield "Gateway: from the verdict to held requests' first tokens", result, "1 s"
+
+
+@contextmanager
+def running(*words, **variables):
+    quiet = {"stdin": subprocess.PIPE, "stdout": subprocess.DEVNULL}
+    with subprocess.Popen(list(map(str, words)), env=os.environ | variables, **quiet) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def answers(who):
+    with suppress(ConnectionRefusedError):
+        return asyncio.run(ask(who, request(who)))
+
+
+def measure(program):
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        os.environ.update(HOME=str(folder), ORCHESTRATE_STATE=str(folder / "state"))
+        model = {"model": "hosted_vllm/toy", "api_base": "http://127.0.0.1:8000/v1", "api_key": KEY}
+        config = {"model_list": [{"model_name": "coder", "litellm_params": model}]}
+        (folder / "litellm.yaml").write_text(json.dumps(config | {"general_settings": {"master_key": KEY}}))
+        flags = ("--config", folder / "litellm.yaml", "--host", "127.0.0.1", "--port", 4001, "--telemetry", "False")
+        theirs = stack.enter_context(running(program, *flags, LITELLM_LOCAL_MODEL_COST_MAP="True", LITELLM_LOG="ERROR"))
+        engine = stack.enter_context(running(sys.executable, "-m", "tests.gateway.engine", 8000))
+
+        lock = stack.enter_context(take_lock("bench", "measuring"))
+        inventory = {"gateway": {"port": 4000}, "api_key": "KEY"}
+        spec = spec_for("toy", inventory=inventory, addresses=[None], model="toy", aliases=["coder"])
+        record = create_record(Request(trigger="up", user="bench", started=datetime.now(UTC)), spec, {"KEY": KEY})
+        save_team(lock, load_team().after(record))
+        set_verdict(lock, "ready")
+        stack.callback(control.stop)
+        assert not control.keep_running(upgrade=True)
+        for who in PORTS:
+            wait_for(lambda who=who: (who == "LiteLLM" and theirs.poll()) or answers(who), who, 180)
+        pids = {"direct": engine.pid, "gateway": control.active().pid, "LiteLLM": theirs.pid}
+        yield first_token()
+        yield streams(pids)
+        yield from memory_and_release(pids, lock)
+
+
+def run_alone():
+    isolated = ["unshare", "--net", *(["--user", "--map-root-user"] if os.geteuid() else [])]
+    inner = ["sh", "-ec", 'ip link set lo up; exec "$@"', "sh", sys.executable, "-m", __spec__.name, litellm()]
+    return subprocess.run([*isolated, *inner], cwd=CHECKOUT).returncode
+
+
+if __name__ == "__main__":
+    if not sys.argv[1:]:
+        sys.exit(run_alone())
+    for row in measure(sys.argv[1]):
+        print(f"| {' | '.join(row)} |", flush=True)
