@@ -69,7 +69,7 @@ def generated():
         page += f"\n## {model.__name__}\n\n| Key | Type | Default | Meaning |\n|---|---|---|---|\n"
         page += "".join(f"{row}\n" for row in rows(model))
         files[ROOT / f"docs/schemas/{model.__name__.lower()}.json"] = json.dumps(editor_schema(model), indent=2) + "\n"
-    return files | {ROOT / "docs/reference.md": page}
+    return files | {ROOT / "docs/keys.md": page}
 
 
 if __name__ == "__main__":
