@@ -95,10 +95,22 @@ def test_each_transport_library_stays_in_its_own_files():
     assert found == {(library, path) for library, paths in ONLY_IMPORTERS.items() for path in paths}
 
 
-def test_links_in_the_docs_lead_somewhere():
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_links_in_the_docs_lead_somewhere_and_to_every_page():
     pages = [ROOT / "README.md", *(ROOT / "docs").rglob("*.md")]
-    links = [page.parent / link for page in pages for link in re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text())]
-    assert links and [link for link in links if not link.exists()] == []
+    links = [
+        ((page.parent / path).resolve() if path else page, anchor)
+        for page in pages
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text())
+    ]
+    assert [
+        (path, anchor) for path, anchor in links if not path.exists() or (anchor and anchor not in anchors(path))
+    ] == []
+    assert {page.resolve() for page in pages[1:]} <= {path for path, _ in links}
 
 
 def test_the_wheel_plans_the_flagship_outside_the_checkout(tmp_path):

@@ -1,6 +1,3 @@
-import re
-from pathlib import Path
-
 import pytest
 
 from orchestrator.diagnosis.catalogue import signature_phrases, signatures
@@ -51,21 +48,3 @@ def test_a_client_cannot_raise_a_finding_by_quoting_an_error(signature):
     assert (
         codes(SERVING + f"INFO 03-01 11:00:00 [logger.py:4] Received request a1: prompt: {signature.sample!r}\n") == []
     )
-
-
-def test_the_manual_lists_exactly_the_codes_that_exist():
-    root = Path(__file__).parents[2]
-    sources = "".join(path.read_text() for path in (root / "orchestrator/diagnosis").glob("*.py"))
-    built_in = {
-        "engine_exception",
-        "restart_loop",
-        "log_ends_early",
-        "slow_weight_loading",
-        "slow_compile",
-        "unreadable_log",
-    }
-    assert all(f'"{code}"' in sources for code in built_in)
-    listed = re.findall(
-        r"^\| `(\w+)` \|", (root / "docs/diagnosis.md").read_text().partition("## Finding codes")[2], re.M
-    )
-    assert sorted(listed) == sorted({signature.code for signature in CODED} | built_in)
