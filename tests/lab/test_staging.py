@@ -29,6 +29,17 @@ def serving_hub(lab, node=None):
             server.terminate()
 
 
+@contextmanager
+def little_room(node, folder, megabytes):
+    """The folder keeps what it holds, which an empty disk mounted over it would hide."""
+    node.run(f"mount -t tmpfs -o size={megabytes}M none /mnt && mkdir /mnt/upper /mnt/work", "root")
+    node.run(f"mount -t overlay -o lowerdir={folder},upperdir=/mnt/upper,workdir=/mnt/work none {folder}", "root")
+    try:
+        yield
+    finally:
+        node.run(f"umount {folder} /mnt", "root")
+
+
 def build_image(node, name, mark, base="lab/fast"):
     node.run(
         f"docker run --name build --network none {base} touch /{mark}; docker commit build {name}; docker rm build"
@@ -164,11 +175,8 @@ def test_an_image_needs_room_to_be_unpacked_where_containerd_keeps_it(lab):
     fresh(lab)
     lab.recipe("chat", container={"image": "zeros"})
     import_small_image(lab.head, "zeros", megabytes=20)
-    lab.worker.run("mount -t tmpfs -o size=10M none /var/lib/containerd", "root")
-    try:
+    with little_room(lab.worker, "/var/lib/containerd", megabytes=10):
         [finding] = run_json(lab, "pull", "chat", expect=2)["findings"]
-    finally:
-        lab.worker.run("umount /var/lib/containerd", "root")
     assert (finding["code"], "/var/lib/containerd" in finding["message"]) == ("disk_full", True)
 
 
