@@ -150,11 +150,11 @@ def main(names):
     in_the_lab = [name for name in names or rows if name != "gateway"]
     if (in_the_lab and os.geteuid()) or not set(in_the_lab) <= set(rows):
         sys.exit(f"The benchmark's rows are gateway and, as root: {', '.join(rows)}")
-    print("| Measure | Median (range) | Target |\n|---|---|---|", flush=True)
     if (not names or "gateway" in names) and gateway.run_alone():
         sys.exit("The gateway's rows failed.")
     if not in_the_lab:
         return
+    print("\n| Measure | Median (range) | Target |\n|---|---|---|", flush=True)
     with Lab(f"bench-{os.getpid()}") as lab:
         for name in in_the_lab:
             lab.reset()

@@ -1,6 +1,6 @@
-"""The gateway's rows, beside a direct connection and LiteLLM's proxy, on a paced stand-in engine.
+"""The gateway's table, beside a direct connection and LiteLLM's proxy, on a paced stand-in engine.
 
-They need no lab: `python -m tests.lab.bench.gateway` runs them alone, in a network namespace with only loopback.
+It needs no lab: `python -m tests.lab.bench.gateway` runs it alone, in a network namespace with only loopback.
 """
 
 import asyncio
@@ -27,9 +27,11 @@ from tests.lab.rig.rootfs import CHECKOUT
 
 LITELLM = "litellm[proxy]==1.108.22"
 PORTS = {"direct": 8000, "gateway": 4000, "LiteLLM": 4001}
+PROXIES = ("gateway", "LiteLLM")
 KEY = "sk-bench"
 SCALE = float(os.environ.get("BENCH_SCALE", "1"))
 STREAMS, CHUNKS_A_SECOND, HELD, HELD_BYTES = 64, 50, 200, 100_000
+SOURCE_FILE = 'def greet(name):\n    return "Hello, " + name  # Ünï\n' * 32
 
 
 def litellm():
@@ -78,28 +80,29 @@ def megabytes(pid):
     return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 1e6
 
 
-def first_token():
+def first_token(title, target, times, **fields):
+    """The three take turns, so that a change in the machine's load falls on all."""
     taken = {who: [] for who in PORTS}
     for _ in range(10):
-        for who, times in taken.items():
-            results = asyncio.run(ask(who, request(who, "word " * 800), 2 + round(30 * SCALE)))
-            times += [1000 * (first - began) for began, first, *_ in results[1:]]
+        for who, delays in taken.items():
+            results = asyncio.run(ask(who, request(who, **fields), 1 + max(1, round(times / 10 * SCALE))))
+            delays += [1000 * (first - began) for began, first, *_ in results[1:]]
     direct, ours, theirs = map(median, taken.values())
-    result = f"{ours - direct:.1f} ms; LiteLLM {theirs - direct:.1f} ms; direct takes {direct:.1f} ms"
-    return "Gateway: added to the first token", result, "3 ms, and a third of LiteLLM's"
+    return title, f"{ours - direct:.1f} ms", f"{theirs - direct:.1f} ms", target
 
 
 def streams(pids):
-    rates, cores = {}, {}
+    rates, cores, words = {}, {}, round(5 * CHUNKS_A_SECOND * SCALE)
     for who, pid in pids.items():
-        sent = request(who, words=round(5 * CHUNKS_A_SECOND * SCALE), pace=1 / CHUNKS_A_SECOND)
+        sent = request(who, words=words, pace=1 / CHUNKS_A_SECOND)
         began, spent = time.monotonic(), cpu_seconds(pid)
         results = asyncio.run(together(STREAMS, who, sent))
-        rates[who] = sum(words / (end - start) for start, _, end, words in results)
+        assert {heard for *_, heard in results} == {words}, f"{who} cut a stream"
+        rates[who] = sum(words / (end - start) for start, _, end, _ in results)
         cores[who] = (cpu_seconds(pid) - spent) / (time.monotonic() - began)
-    ours, theirs = (f"{rates[who] / rates['direct']:.2f} x on {cores[who]:.2f} cores" for who in ("gateway", "LiteLLM"))
-    title = f"Gateway: {STREAMS} streams of {CHUNKS_A_SECOND} chunks a second"
-    return title, f"{ours}; LiteLLM {theirs}", "0.98 x, on 0.5 cores"
+    title = f"{STREAMS} streams of {CHUNKS_A_SECOND} chunks a second"
+    yield f"{title}, against the direct rate", *(f"{rates[who] / rates['direct']:.3f} x" for who in PROXIES), "0.98 x"
+    yield "Cores used for them", *(f"{cores[who]:.2f}" for who in PROXIES), "0.5"
 
 
 def set_verdict(lock, verdict):
@@ -109,7 +112,7 @@ def set_verdict(lock, verdict):
 def memory_and_release(pids, lock):
     pid, count = pids["gateway"], round(1250 * SCALE)
     asyncio.run(together(8, "gateway", request("gateway", words=1), count))
-    after = megabytes(pid)
+    after, theirs = megabytes(pid), megabytes(pids["LiteLLM"])
 
     async def hold():
         set_verdict(lock, None)
@@ -121,11 +124,12 @@ def memory_and_release(pids, lock):
         return size, [first - began for _, first, *_ in await held]
 
     holding, waits = asyncio.run(hold())
-    result = f"{after:.0f} MB after {8 * count:,} requests; {holding:.0f} MB with {HELD} held, "
-    result += f"whose bodies are {HELD * HELD_BYTES / 1e6:.0f} MB; LiteLLM {megabytes(pids['LiteLLM']):.0f} MB"
-    yield "Gateway: resident memory", result, "60 MB, plus the held bodies"
-    result = f"{min(waits):.2f} s to the first of {HELD}, {max(waits):.2f} s to the last"
-    yield "Gateway: from the verdict to held requests' first tokens", result, "1 s"
+    # LiteLLM has had only the requests of the rows above, and holds none.
+    yield f"Resident memory after {8 * count:,} requests", f"{after:.0f} MB", f"{theirs:.0f} MB, after fewer", "60 MB"
+    bodies = HELD * HELD_BYTES / 1e6
+    yield f"The same with {HELD} held, of {bodies:.0f} MB in all", f"{holding:.0f} MB", "", f"{60 + bodies:.0f} MB"
+    waited = f"{min(waits):.2f} s; {max(waits):.2f} s"
+    yield "From the verdict to the first token of the first of those; of the last", waited, "", "1 s"
 
 
 @contextmanager
@@ -165,8 +169,11 @@ def measure(program):
         for who in PORTS:
             wait_for(lambda who=who: (who == "LiteLLM" and theirs.poll()) or answers(who), who, 180)
         pids = {"direct": engine.pid, "gateway": control.active().pid, "LiteLLM": theirs.pid}
-        yield first_token()
-        yield streams(pids)
+        title = "Added to the first token, median, for a request of 4 kB"
+        yield first_token(title, "3 ms, and a third of LiteLLM's", 300, text="word " * 800)
+        history = [{"role": role, "content": SOURCE_FILE} for role in ("assistant", "user") * 125]
+        yield first_token("The same for an agent's history of 500 kB", "", 50, messages=history)
+        yield from streams(pids)
         yield from memory_and_release(pids, lock)
 
 
@@ -179,5 +186,6 @@ def run_alone():
 if __name__ == "__main__":
     if not sys.argv[1:]:
         sys.exit(run_alone())
+    print("| Measure | The gateway | LiteLLM | Target |\n|---|---|---|---|", flush=True)
     for row in measure(sys.argv[1]):
         print(f"| {' | '.join(row)} |", flush=True)
