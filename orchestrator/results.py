@@ -54,3 +54,7 @@ class Readiness(Value):
     @property
     def ready(self) -> bool:
         return self.verdict == "ready"
+
+    @property
+    def task(self) -> str:
+        return next((probe.name for probe in self.probes if probe.name in ("embed", "rerank")), "chat")

@@ -39,7 +39,8 @@ ENTRY_POINTS = {"__init__.py", "__main__.py", "rollout/__main__.py"}
 ONLY_IMPORTERS = {
     "fabric": ["nodes/ssh.py"],
     "paramiko": ["nodes/ssh.py"],
-    "httpx": ["readiness/client.py", "gateway/upstream.py"],
+    "httpx": ["readiness/client.py"],
+    "h11": ["gateway/upstream.py"],
     "uvicorn": ["gateway/server.py"],
 }
 

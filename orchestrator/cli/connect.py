@@ -22,6 +22,8 @@ from orchestrator.remote.head import Head
 from orchestrator.remote.here import endpoint_from_here
 
 _SHORTEST_TIMEOUT = 1800
+# A client must outlast the hold, or it never hears why that ended.
+_BEYOND_THE_HOLD = 60
 ClientArgument = Annotated[
     str | None, typer.Argument(metavar="[CLIENT]", help=", ".join(CLIENTS), autocompletion=lambda: list(CLIENTS))
 ]
@@ -101,7 +103,7 @@ def _overview(found: Connection) -> Iterator[str]:
 
 def _connection(head: Head, server: Endpoint, names: list[str]) -> Connection:
     url, tunnel, advice = _way_there(head, server)
-    timeout = math.ceil(max(_SHORTEST_TIMEOUT, 2 * (server.load_seconds or 0), server.hold))
+    timeout = math.ceil(max(_SHORTEST_TIMEOUT, 2 * (server.load_seconds or 0), server.hold + _BEYOND_THE_HOLD))
     target = Target(url, server.model, server.key_variable, timeout, server.task, server.context)
     preamble, clients = list(_preamble(head, server, url)), []
     for name in names:

@@ -4,7 +4,7 @@ import asyncio
 import json
 import time
 from collections.abc import Awaitable, Callable, Iterable, Mapping
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import Any
 
 from orchestrator.gateway import dialects, metrics, upstream
@@ -63,7 +63,7 @@ class _Exchange:
     async def run(self) -> None:
         board, reads = self._board, self._scope["method"] in ("GET", "HEAD")
         if reads and self._path == "/health":
-            serving = any(not board.obstacle(route) for route in board.table().routes)
+            serving = any(await asyncio.gather(*map(board.answers, board.table().routes)))
             return await self._answer(200 if serving else 503, b"")
         self._check_key()
         if reads and self._path == "/metrics":
@@ -87,7 +87,8 @@ class _Exchange:
         scheme, _, token = self._headers.get(b"authorization", b"").partition(b" ")
         keys = [self._headers.get(b"x-api-key", b""), token.strip() if scheme.lower() == b"bearer" else b""]
         if (table := self._board.table()).key is None:
-            raise Refused(503, "key_unknown", "The gateway cannot read the head's API key. Run `orchestrate status`.")
+            why = table.problem or "The gateway cannot read the head's API key."
+            raise Refused(503, "key_unknown", f"{why} Run `orchestrate status`.")
         if not table.admits(keys):
             message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY` or as `x-api-key`."
             raise Refused(401, "invalid_api_key", message)
@@ -137,8 +138,9 @@ class _Exchange:
                 # It may have been replaced meanwhile.
                 self._check_key()
             with counted(board.running, route.name):
-                if response := await self._ask(route, body):
-                    return await self._relay(response)
+                if call := await self._ask(route, body):
+                    with closing(call):
+                        return await self._relay(call)
             board.fell_silent(route)
 
     async def _beat(self, body: Body) -> None:
@@ -149,10 +151,10 @@ class _Exchange:
             await self._begin(200, [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")])
             await self._write(beat)
 
-    async def _ask(self, route: Route, body: Body) -> upstream.Response | None:
+    async def _ask(self, route: Route, body: Body) -> upstream.Call | None:
         """None if the engine never got it. One that it died on is not sent again: it may be what killed it."""
         scope, board = self._scope, self._board
-        content = body.content if body.model is None else body.for_model(await board.name_at_engine(route, body.model))
+        content = body.for_model(None if body.model is None else await board.name_at_engine(route, body.model))
         target = scope["raw_path"] + (b"?" + scope["query_string"] if scope["query_string"] else b"")
         headers = [header for header in scope["headers"] if header[0] not in _NOT_SENT_ON]
         began = time.monotonic()
@@ -165,24 +167,23 @@ class _Exchange:
                 return None
             raise Refused(502, "engine_lost", f"{route.name} dropped this request before it answered.") from None
 
-    async def _relay(self, response: upstream.Response) -> None:
-        status, streams = response.status_code, "text/event-stream" in response.headers.get("content-type", "")
+    async def _relay(self, call: upstream.Call) -> None:
+        status, headers = call.status, [header for header in call.headers if header[0] not in _PER_CONNECTION]
+        streams = b"text/event-stream" in dict(headers).get(b"content-type", b"")
         if self._heart and not self._begun:
             self._heart.cancel()
         try:
             if self._begun and not (status == 200 and streams):
-                said = (await upstream.read(response)).decode(errors="replace")[:2000]
+                said = (await call.read_all()).decode(errors="replace")[:2000]
                 raise Refused(status, "engine_refused", f"The model answered {status}: {said}")
-            await self._begin(status, (one for one in response.headers.raw if one[0].lower() not in _PER_CONNECTION))
-            async for chunk in response.aiter_raw():
+            await self._begin(status, headers)
+            while chunk := await call.read():
                 if self._heart:
                     self._heart.cancel()
                 await self._write(chunk)
         except upstream.Broken:
             # A clean end would pass for a whole answer.
             return
-        finally:
-            await response.aclose()
         await self._write(b"", more=False)
 
     async def _begin(self, status: int, headers: Headers) -> None:

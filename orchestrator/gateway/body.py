@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 MOST_PARTS = 1_000_000
 _STRING = rb'"(?:[^"\\]++|\\.)*+"?'
-_PART = re.compile(rb"[][{}]|" + _STRING, re.DOTALL)
+_PART = re.compile(rb'[][{}]|"[^"]*+"?')
 _VALUE = re.compile(rb"\s*+:\s*+(true|" + _STRING + rb")?", re.DOTALL)
 _FORM_FIELD = re.compile(rb'; name="model"\r\n(?:[^\r\n]{1,200}\r\n){0,4}\r\n([^\r\n]{0,1024})\r\n--')
 _LONGEST_NAME = 1024
@@ -27,11 +27,13 @@ class Body:
     span: tuple[int, int] = (0, 0)
     is_form: bool = False
 
-    def for_model(self, name: str) -> bytes:
-        if self.model in (None, name):
-            return self.content
-        whole, written = memoryview(self.content), name if self.is_form else json.dumps(name)
-        return b"".join((whole[: self.span[0]], written.encode(), whole[self.span[1] :]))
+    def for_model(self, name: str | None) -> tuple[memoryview, ...]:
+        """In pieces, which copies nothing."""
+        whole = memoryview(self.content)
+        if name in (None, self.model):
+            return (whole,)
+        written = str(name) if self.is_form else json.dumps(name)
+        return whole[: self.span[0]], memoryview(written.encode()), whole[self.span[1] :]
 
 
 def scan(content: bytes, content_type: bytes) -> Body:
@@ -44,7 +46,9 @@ def scan(content: bytes, content_type: bytes) -> Body:
             else Body(content)
         )
     depth, values = 0, {}
-    for count, part in enumerate(_PART.finditer(content)):
+    # With no escaped quote left, a string is passed in one step. An agent's prompt has an escape on every line.
+    plain = content.replace(b"\\\\", b"__").replace(b'\\"', b"__")
+    for count, part in enumerate(_PART.finditer(plain)):
         if count > MOST_PARTS:
             raise TooManyParts
         first = content[part.start()]

@@ -7,9 +7,11 @@ from collections.abc import Iterator, Mapping
 from orchestrator.gateway.routes import Route
 from orchestrator.gateway.switchboard import Switchboard
 
-_SAMPLE = re.compile(r"([A-Za-z_:][\w:]*)(?:\{(.*)\})?\s+(\S+(?: \S+)?)\s*", re.ASCII)
+# One line that Prometheus cannot read would cost it the whole page.
+_NUMBER = r"[-+]?(?:(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|inf|nan)"
+_SAMPLE = re.compile(rf"([a-z_:][\w:]*)(?:\{{(.*)\}})?\s+({_NUMBER}(?: -?\d+)?)\s*", re.ASCII | re.IGNORECASE)
 _ABOUT = re.compile(r"# (HELP|TYPE) (\S+)")
-_STATES = ("serving", "loading", "broken", "parked")
+_STATES = ("serving", "draining", "loading", "broken", "parked")
 _HELP = {
     "state": "1 for the state that the deployment is in.",
     "verdict": "1 for what the probes last said.",
@@ -39,10 +41,10 @@ def merged(pages: Mapping[str, str]) -> str:
     return "".join(f"{line}\n" for about, samples in families.values() for line in (*about.values(), *samples))
 
 
-def _own(board: Switchboard, route: Route) -> Iterator[str]:
+def _own(board: Switchboard, route: Route, *, answers: bool) -> Iterator[str]:
     deployment = route.deployment
     state = "parked" if deployment.parked else "broken" if deployment.verdict else "loading"
-    state = state if board.obstacle(route) else "serving"
+    state = "serving" if answers else "draining" if route.is_drained else state
     values = {
         **{f'state{{state="{one}"}}': int(one == state) for one in _STATES},
         f'verdict{{verdict="{deployment.verdict or "none"}"}}': 1,
@@ -63,6 +65,8 @@ async def page(board: Switchboard) -> str:
     async def of(route: Route) -> tuple[str, str]:
         answer = None if board.obstacle(route) else await board.upstream.fetch(route, "/metrics")
         theirs = answer[1].decode(errors="replace") if answer and answer[0] == 200 else ""
-        return route.name, "\n".join((*_own(board, route), theirs))
+        # An engine in the middle of a large batch leaves its metrics waiting.
+        answers = bool(answer) or await board.answers(route)
+        return route.name, "\n".join((*_own(board, route, answers=answers), theirs))
 
     return merged(dict(await asyncio.gather(*map(of, board.table().routes))))

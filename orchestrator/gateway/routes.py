@@ -5,18 +5,15 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import get_args
 
 from orchestrator.config.inventory import Destination, Gateway
-from orchestrator.config.ready import Task
-from orchestrator.config.spec import Spec
 from orchestrator.errors import OrchestrateError, Refusal
 from orchestrator.gateway.control import being_drained
-from orchestrator.records.lock import current_holder
+from orchestrator.records.lock import current_holder, lender
 from orchestrator.records.report import SERVING
-from orchestrator.records.state import Deployment, load_state
+from orchestrator.records.state import Deployment, State, load_state
 from orchestrator.records.store import Record, readable
-from orchestrator.records.team import load_team
+from orchestrator.records.team import Team, load_team
 
 DEFAULT = "default"
 
@@ -42,6 +39,7 @@ class Route:
     """None unless clients may reach it."""
     why_not: str = ""
     given_up: bool = False
+    is_drained: bool = False
     served: tuple[str, ...] = ()
     aliases: tuple[str, ...] = ()
     task: str = "chat"
@@ -103,7 +101,8 @@ class Table:
 
     def is_attended(self) -> bool:
         """Whether anything will bring back what does not serve."""
-        return self.autostart or current_holder() is not None
+        # Twice, since a rollout that downloads may take its lock back in between.
+        return self.autostart or bool(current_holder() or lender() or current_holder())
 
 
 def read_table() -> Table:
@@ -111,7 +110,7 @@ def read_table() -> Table:
         # In this order: a rollout changes the state before it ends its drain.
         drained, team, state = being_drained(), load_team(), load_state()
         settings = team.agreement.settings
-        routes = [_route(name, state.of(name), name in drained) for name in state.wanted]
+        routes = [_route(name, state, team, name in drained) for name in state.wanted]
         return Table(
             routes=sorted(routes, key=lambda route: (route.deployment.alongside, -route.asked_for)),
             gateway=team.gateway,
@@ -123,7 +122,8 @@ def read_table() -> Table:
         return Table(problem=error.message)
 
 
-def _route(name: str, deployment: Deployment, is_drained: bool) -> Route:
+def _route(name: str, state: State, team: Team, is_drained: bool) -> Route:
+    deployment = state.of(name)
     try:
         record = readable(deployment.current or 0)
         spec, secrets = record.spec(), Record(deployment.current or 0).secrets()
@@ -132,11 +132,16 @@ def _route(name: str, deployment: Deployment, is_drained: bool) -> Route:
     node, head = spec.nodes[0], spec.inventory.head
     booted = deployment.boot_ids.get(node.name, "")
     ssh = None if node == head else spec.inventory.destination(node)
+    # Once its ranks are gone, something else may listen there, and would be taken for it.
+    later = (other for other in state.wanted if (state.of(other).current or 0) > (deployment.current or 0))
+    takers = [other for other in later if f"{node.name} port {spec.engine_port}" in state.of(other).claims]
+    takers += ["the gateway"] if not ssh and team.gateway and team.gateway.port == spec.engine_port else []
     reasons = {
         f"{name} is {deployment.parked}": deployment.parked,
         f"{name} is still loading": deployment.verdict is None,
-        f"{name} failed in rollout {deployment.current}": deployment.verdict not in SERVING,
+        f"{name} failed its last launch or check": deployment.verdict not in SERVING,
         f"{name} is being replaced": is_drained,
+        f"{name} has lost its port to {' and '.join(takers)}": takers,
         f"{name} has not come back since {node.name} rebooted": not ssh and booted not in ("", _boot_id()),
     }
     why_not = next((reason.rstrip(".") + "." for reason, holds in reasons.items() if holds), "")
@@ -152,21 +157,14 @@ def _route(name: str, deployment: Deployment, is_drained: bool) -> Route:
         place=None if why_not else Place(node.name, inventory.server_host(), spec.engine_port, ssh, booted),
         why_not=why_not,
         given_up=bool(deployment.parked or deployment.kept_for_debugging),
+        is_drained=is_drained,
         served=spec.recipe.served_names,
         aliases=spec.recipe.aliases,
-        task=_task(spec, deployment),
+        task=spec.recipe.ready.task or deployment.task,
         key=secrets.get(inventory.api_key or "", ""),
         asked_for=_asked_for(record),
         displaced=tuple(displaced),
     )
-
-
-def _task(spec: Spec, deployment: Deployment) -> str:
-    """A recipe need not say that its model only embeds. The probes find out."""
-    with suppress(Refusal):
-        if not spec.recipe.ready.task and (probed := Record(deployment.last_good or 0).report().readiness):
-            return next((probe.name for probe in probed.probes if probe.name in get_args(Task)), "chat")
-    return spec.recipe.ready.task or "chat"
 
 
 def _asked_for(record: Record) -> int:

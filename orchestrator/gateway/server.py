@@ -5,10 +5,9 @@ import fcntl
 import logging
 import os
 import resource
-import signal
 import socket
-import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import uvicorn
@@ -29,6 +28,13 @@ _BACKLOG = 2048
 
 def _address(table: Table) -> tuple[str, int] | None:
     return (table.listen, table.gateway.port) if table.gateway else None
+
+
+class _Server(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """A signal kills it, and its supervisor starts another. A drain would leave the port closed meanwhile."""
+        yield
 
 
 class Process:
@@ -52,7 +58,7 @@ class Process:
         )
         # Everything is imported before the port is taken over.
         config.load()
-        self._server = uvicorn.Server(config)
+        self._server = _Server(config)
 
     def take_over(self, predecessor: int) -> bool:
         """False if another gateway has got there first."""
@@ -114,14 +120,16 @@ class Process:
         while True:
             table = await self._board.look()
             unwanted = not table.problem and _address(table) != self._address
-            if unwanted or self._server.should_exit or not self._line_file.exists():
+            if unwanted or not self._line_file.exists():
                 self._retire()
 
     async def _answer_orders(self) -> None:
         loop = asyncio.get_running_loop()
         while True:
             with suppress(OSError), (await loop.sock_accept(self._line))[0] as line:
-                retire = await asyncio.wait_for(loop.sock_recv(line, 1), 2) == control.RETIRE
+                # Not `wait_for`, which can swallow the cancellation that ends the process.
+                async with asyncio.timeout(2):
+                    retire = await loop.sock_recv(line, 1) == control.RETIRE
                 gives = retire and not self._app.retiring
                 handed = [self._listener.dup()] if gives and self._listener else []
                 if retire:
@@ -149,8 +157,6 @@ def main(predecessor: int) -> None:
     # Each request takes two descriptors.
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 65536), most))
-    # uvicorn drains on this signal and then raises it again. To die of it would have the supervisor start another.
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     # Leaving a reply unfinished is how a connection is aborted, and anyone can send what is not HTTP.
     logging.getLogger("uvicorn.error").addFilter(lambda record: bool(record.exc_info))
     board = Switchboard()

@@ -15,10 +15,11 @@ from orchestrator.gateway.upstream import Upstream
 from orchestrator.text import duration
 
 MOST_HELD = 512
-_LOOK_SECONDS = 0.2
-# A report, or a launch by an older install, changes none of the files that are watched.
+_LOOK_SECONDS = 0.1
+# A runner that is killed in its drain, or a launch by an older install, changes none of the files that are watched.
 _FRESH_SECONDS = 5
 _WATCHED = ("state.json", "secrets/team.json", "secrets/api-key", "gateway/holding")
+_Launch = tuple[Place | None, int | None]
 
 
 class Refused(Exception):
@@ -35,6 +36,11 @@ def counted(counter: Counter[str], name: str) -> Iterator[None]:
         counter[name] -= 1
 
 
+def _launch(route: Route) -> _Launch:
+    """The next engine has the same place, and must not inherit this one's silence."""
+    return route.place, route.deployment.current
+
+
 class Switchboard:
     def __init__(self) -> None:
         self.upstream = Upstream()
@@ -43,9 +49,13 @@ class Switchboard:
         self._files = [state_dir() / name for name in _WATCHED]
         self._stamp: object = None
         self._table, self._read_at = Table(), 0.0
-        self._next_look = asyncio.Event()
-        self._silent: dict[Place, asyncio.Task[None]] = {}
+        self._news = asyncio.Event()
+        self._announced: Table | None = None
+        """What the held requests were last woken for."""
+        self._silent: dict[_Launch, asyncio.Task[None]] = {}
         self._listed: dict[str, dict[str, dict[str, Any]]] = {}
+        self._listed_by: dict[str, int | None] = {}
+        """The rollout whose engine gave each deployment's list."""
 
     def table(self) -> Table:
         """As of this instant. So once a rollout has said to hold, no request slips in behind its drain."""
@@ -59,45 +69,58 @@ class Switchboard:
         return self._table
 
     async def look(self) -> Table:
-        """Waits a moment, then has every held request look again."""
+        """Waits a moment, then has the held requests look again if there is anything new for them."""
         await asyncio.sleep(_LOOK_SECONDS)
         if time.monotonic() - self._read_at > _FRESH_SECONDS:
             self._stamp = None
         table = self.table()
         if not self.running.total():
             self.upstream.close_all_but(route.place for route in table.routes)
-        self._next_look.set()
-        self._next_look = asyncio.Event()
+        if table is not self._announced or (self.held.total() and not table.is_attended()):
+            self._announced = table
+            self._news.set()
+            self._news = asyncio.Event()
         return table
 
     def obstacle(self, route: Route) -> str:
         """Empty if it serves."""
-        return f"{route.name} does not answer." if route.place in self._silent else route.why_not
+        return f"{route.name} does not answer." if _launch(route) in self._silent else route.why_not
+
+    async def answers(self, route: Route) -> bool:
+        """It is asked, since it may have died with no request to notice."""
+        return not self.obstacle(route) and bool(await self.upstream.fetch(route, "/v1/models"))
 
     def fell_silent(self, route: Route) -> None:
         """One task knocks until it answers or is relaunched, in place of every held request."""
 
-        async def knock(place: Place) -> None:
+        async def knock() -> None:
             try:
-                while any(one.place == place for one in self.table().routes):
+                while launch in map(_launch, self.table().routes):
                     if await self.upstream.fetch(route, "/v1/models", deadline=15):
                         return
                     await asyncio.sleep(0.5)
             finally:
-                del self._silent[place]
+                del self._silent[launch]
+                self._announced = None
 
-        if route.place and route.place not in self._silent:
-            self._silent[route.place] = asyncio.create_task(knock(route.place))
+        if (launch := _launch(route)) not in self._silent:
+            self._silent[launch] = asyncio.create_task(knock())
 
-    async def learn_names(self) -> None:
-        """Only an engine knows its adapters, and the name that it gave itself."""
+    async def learn_names(self, *routes: Route) -> None:
+        """Only an engine knows its adapters, and the name that it gave itself. By default, all are asked."""
 
         async def ask(route: Route) -> None:
             if answer := await self.upstream.fetch(route, "/v1/models"):
                 with suppress(ValueError, KeyError, TypeError, RecursionError):
                     self._listed[route.name] = {str(one["id"]): one for one in json.loads(answer[1])["data"]}
+                    self._listed_by[route.name] = route.deployment.current
 
-        await asyncio.gather(*(ask(route) for route in self.table().routes if not self.obstacle(route)))
+        await asyncio.gather(*(ask(route) for route in routes or self.table().routes if not self.obstacle(route)))
+
+    async def _renew_names(self, route: Route) -> None:
+        """While it loads, the list of the engine before it stands in."""
+        if self._listed_by.get(route.name) != route.deployment.current:
+            await self.learn_names(route)
 
     def _find(self, table: Table, name: str | None) -> Route | None:
         return table.find(name, {deployment: list(models) for deployment, models in self._listed.items()})
@@ -118,11 +141,15 @@ class Switchboard:
             return name
         is_ours = name in (*route.names, DEFAULT)
         if not (is_ours and route.served):
-            await self.learn_names()
+            await self._renew_names(route)
         listed = self._listed.get(route.name, {})
         return name if name in listed and not is_ours else next(iter((*route.served, *listed)), name)
 
     async def first_route(self, name: str | None) -> Route:
+        if route := self._find(self.table(), name):
+            if name in (None, DEFAULT, *route.names):
+                return route
+            await self._renew_names(route)
         if not self._find(self.table(), name):
             await self.learn_names()
         table = self.table()
@@ -150,10 +177,11 @@ class Switchboard:
             if route.given_up or (not table.is_attended() and self.table() is table):
                 fix = "Nothing is about to bring it back; `orchestrate status` says more."
                 raise Refused(503, "not_running", f"{obstacle} {fix}")
-            if time.monotonic() - since > limit:
+            if (left := since + limit - time.monotonic()) <= 0:
                 raise Refused(503, "hold_expired", f"{obstacle} This request was held for {duration(limit)}.")
             if self.held.total() >= MOST_HELD:
                 raise Refused(503, "too_many_held", f"{obstacle} {MOST_HELD} requests are held already.")
-            with counted(self.held, route.name):
-                await self._next_look.wait()
+            with counted(self.held, route.name), suppress(TimeoutError):
+                async with asyncio.timeout(left):
+                    await self._news.wait()
         return route

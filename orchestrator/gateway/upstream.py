@@ -1,22 +1,22 @@
-"""The way to each engine: straight on the head, and through SSH to a worker's loopback."""
+"""The way to each engine: straight on the head, and through SSH to a worker's loopback.
+
+It speaks HTTP with h11, as uvicorn does. The layers that httpx puts on that cost as much CPU as all the rest.
+"""
 
 import asyncio
 import os
-import sys
-from collections.abc import Iterable
-from contextlib import suppress
-from importlib.util import find_spec
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from contextlib import closing, suppress
 from subprocess import DEVNULL, PIPE
 
-import httpx
+import h11
 
 from orchestrator.disk import state_dir
 from orchestrator.gateway.routes import Place, Route
 from orchestrator.text import MIB, authority
 
-Response = httpx.Response
-Broken = httpx.TransportError
-NotReached = (httpx.ConnectError, httpx.ConnectTimeout)
+_AT_A_TIME = 256 * 1024
 _CONNECT_SECONDS = 10
 _LONGEST_FETCH = 8 * MIB
 _SSH_OPTIONS = (
@@ -26,52 +26,116 @@ _SSH_OPTIONS = (
 # It ends with its input, and so with the gateway.
 _ON_THE_WORKER = "cat /proc/sys/kernel/random/boot_id -"
 
-if not find_spec("sniffio"):
-    # httpcore tries to import it several times in each request, and each try would search the disk.
-    sys.modules["sniffio"] = None  # type: ignore[assignment]
+
+class Broken(Exception):
+    """The connection ended before the reply did, or what came was not HTTP."""
 
 
-def _transport(socket: str | None = None) -> httpx.AsyncHTTPTransport:
-    """A connection for each request: one that an engine closes while idle would fail a request that it never saw."""
-    limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
-    # There is no TLS to verify, and loading the certificates costs memory.
-    return httpx.AsyncHTTPTransport(verify=False, limits=limits, uds=socket)
+class NotReached(Broken):
+    """Nothing was sent."""
+
+
+class Call:
+    """One request on a connection of its own: one that an engine closed while idle would fail a request unseen."""
+
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._reader, self._writer, self._http = reader, writer, h11.Connection(h11.CLIENT)
+        self.status = 0
+        self.headers: Sequence[tuple[bytes, bytes]] = ()
+
+    async def ask(
+        self, method: str, target: bytes, headers: list[tuple[bytes, bytes]], content: Sequence[memoryview]
+    ) -> None:
+        """Returns with the headers. There is no limit on reading: a prefill can be silent for many minutes."""
+        size = sum(map(len, content))
+        length = [(b"content-length", b"%d" % size)] if size or method not in ("GET", "HEAD") else []
+        try:
+            self._writer.write(self._http.send(h11.Request(method=method, target=target, headers=headers + length)))
+            # In steps, so that a large body is never copied whole. An engine may refuse it before it has all come.
+            with suppress(OSError):
+                for piece in content:
+                    for start in range(0, len(piece), _AT_A_TIME):
+                        self._writer.write(piece[start : start + _AT_A_TIME])
+                        await self._writer.drain()
+            while not isinstance(event := self._http.next_event(), h11.Response):
+                if event is h11.NEED_DATA:
+                    self._http.receive_data(await self._reader.read(_AT_A_TIME))
+        except (OSError, h11.ProtocolError) as error:
+            raise Broken from error
+        self.status, self.headers = event.status_code, event.headers
+
+    async def read(self) -> bytes:
+        """All of the body that has come, as soon as any has. Empty at its end."""
+        content = bytearray()
+        try:
+            while self._http.their_state is h11.SEND_BODY:
+                if isinstance(event := self._http.next_event(), h11.Data):
+                    content += event.data
+                elif content:
+                    break
+                elif event is h11.NEED_DATA:
+                    self._http.receive_data(await self._reader.read(_AT_A_TIME))
+        except (OSError, h11.ProtocolError) as error:
+            raise Broken from error
+        return bytes(content)
+
+    async def read_all(self) -> bytes:
+        content = bytearray()
+        while len(content) <= _LONGEST_FETCH and (chunk := await self.read()):
+            content += chunk
+        return bytes(content)
+
+    def close(self) -> None:
+        """This is what cancels a request in the engine."""
+        self._writer.transport.abort()
 
 
 class Upstream:
     def __init__(self) -> None:
-        self._local = _transport()
         self._tunnels: dict[Place, tuple[asyncio.subprocess.Process, str]] = {}
-        self._opening = asyncio.Lock()
+        # By node, so that one that is gone delays no other.
+        self._opening: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     async def send(
-        self, route: Route, method: str, target: bytes, headers: list[tuple[bytes, bytes]], content: bytes
-    ) -> Response:
-        """Returns with the headers. There is no limit on reading: a prefill can be silent for many minutes."""
+        self,
+        route: Route,
+        method: str,
+        target: bytes,
+        headers: Sequence[tuple[bytes, bytes]] = (),
+        content: Sequence[memoryview] = (),
+    ) -> Call:
         place = route.place
         assert place
-        transport = _transport(await self._tunnel(place)) if place.ssh else self._local
-        key = [(b"authorization", f"Bearer {route.key}".encode(errors="replace"))] if route.key else []
-        request = httpx.Request(
-            method,
-            f"http://{authority(place.host, place.port)}",
-            headers=[*headers, *key, (b"accept-encoding", b"identity")],
-            content=content,
-            extensions={"timeout": {"connect": _CONNECT_SECONDS}, "target": target},
-        )
-        return await transport.handle_async_request(request)
+        own = [(b"host", authority(place.host, place.port).encode()), (b"accept-encoding", b"identity")]
+        own += [(b"authorization", f"Bearer {route.key}".encode(errors="replace"))] if route.key else []
+        call = await self._connect(place)
+        try:
+            await call.ask(method, target, [*own, *headers], content)
+        except BaseException:
+            call.close()
+            raise
+        return call
 
     async def fetch(self, route: Route, path: str, deadline: float = 3) -> tuple[int, bytes] | None:
         """None if the engine gives no answer."""
         with suppress(Broken, TimeoutError):
             async with asyncio.timeout(deadline):
-                response = await self.send(route, "GET", path.encode(), [], b"")
-                return response.status_code, await read(response)
+                with closing(await self.send(route, "GET", path.encode())) as call:
+                    return call.status, await call.read_all()
         return None
+
+    async def _connect(self, place: Place) -> Call:
+        try:
+            if place.ssh:
+                return Call(*await asyncio.open_unix_connection(await self._tunnel(place)))
+            async with asyncio.timeout(_CONNECT_SECONDS):
+                return Call(*await asyncio.open_connection(place.host, place.port))
+        except OSError as error:
+            raise NotReached from error
 
     async def _tunnel(self, place: Place) -> str:
         """A socket in the gateway's folder, where no other user can reach it."""
-        async with self._opening:
+        async with self._opening[place.node]:
             if place not in self._tunnels or self._tunnels[place][0].returncode is not None:
                 socket = f"./{os.getpid()}-{place.node[:40]}-{place.port}.tunnel"
                 self._tunnels[place] = await _open_tunnel(place, socket), socket
@@ -82,18 +146,6 @@ class Upstream:
             process, _ = self._tunnels.pop(place)
             assert process.stdin
             process.stdin.close()
-
-
-async def read(response: Response) -> bytes:
-    content = bytearray()
-    try:
-        async for chunk in response.aiter_raw():
-            content += chunk
-            if len(content) > _LONGEST_FETCH:
-                break
-    finally:
-        await response.aclose()
-    return bytes(content)
 
 
 def _login(place: Place) -> list[str]:
@@ -107,10 +159,7 @@ def _login(place: Place) -> list[str]:
 async def _open_tunnel(place: Place, socket: str) -> asyncio.subprocess.Process:
     options = [f"-o{option}" for option in _SSH_OPTIONS]
     words = ["-T", *options, "-L", f"{socket}:{authority(place.host, place.port)}", *_login(place), _ON_THE_WORKER]
-    try:
-        process = await asyncio.create_subprocess_exec("ssh", *words, stdin=PIPE, stdout=PIPE, stderr=DEVNULL)
-    except OSError as error:
-        raise httpx.ConnectError(str(error)) from None
+    process = await asyncio.create_subprocess_exec("ssh", *words, stdin=PIPE, stdout=PIPE, stderr=DEVNULL)
     assert process.stdout
     opened = False
     try:
@@ -122,5 +171,5 @@ async def _open_tunnel(place: Place, socket: str) -> asyncio.subprocess.Process:
         if not opened and process.returncode is None:
             process.terminate()
     if not opened:
-        raise httpx.ConnectError(f"{place.node} does not answer, or has rebooted")
+        raise NotReached(f"{place.node} does not answer, or has rebooted")
     return process

@@ -50,14 +50,13 @@ def endpoint(name: str | None) -> Endpoint:
     with suppress(OrchestrateError), Cluster(spec.inventory, state_dir()) as cluster, server_url(spec, cluster) as url:
         server = readiness.described(url, key)
         listed, context = next(iter(server.names), ""), server.context
-    ran = [probe.name for probe in probed.probes] if probed else []
     found = Endpoint(
         deployment=name,
         node=spec.nodes[0].name,
         listen=spec.engine_inventory.listen,
         port=spec.engine_port,
         model=served_name(spec) or listed or (probed and probed.model) or spec.recipe.model,
-        task=next((task for task in ("embed", "rerank") if task in (*ran, spec.recipe.ready.task)), "chat"),
+        task=spec.recipe.ready.task or (probed.task if probed else "chat"),
         context=context,
         load_seconds=state.of(name).load_seconds,
         key_variable=spec.inventory.api_key,

@@ -60,6 +60,8 @@ class Deployment(_Open):
     alongside: bool = False
     refreshed: Refreshed | None = None
     load_seconds: float | None = None
+    task: str = "chat"
+    """What the probes last found it to do. A recipe need not say, and the report is written after the verdict."""
     attempts: int = 0
     """Unattended launches since it last ran well for a while."""
     last_attempt: float = 0

@@ -88,11 +88,12 @@ class Ending(NamedTuple):
     """Before this rollout."""
     load_seconds: float | None
     now: float
+    task: str | None
 
 
 def concluded(state: State, name: str, request: Request, ending: Ending) -> State:
-    number, verdict, was_wanted, load_seconds, now = ending
-    state = state.changed(name, current=number, verdict=verdict, last_attempt=now)
+    number, verdict, was_wanted, load_seconds, now, task = ending
+    state = state.changed(name, current=number, verdict=verdict, last_attempt=now, task=task or state.of(name).task)
     if load_seconds is not None:
         state = state.changed(name, load_seconds=load_seconds)
     if verdict == "ready":

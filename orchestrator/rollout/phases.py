@@ -14,7 +14,7 @@ from orchestrator.nodes.facts import Facts
 from orchestrator.records.events import Emit
 from orchestrator.records.journal import Journal
 from orchestrator.records.lock import Lock
-from orchestrator.records.report import SERVING, Report, Verdict
+from orchestrator.records.report import SERVING, Report
 from orchestrator.records.state import Deployment, load_state, update_state
 from orchestrator.records.store import Record
 from orchestrator.records.team import load_team, save_team
@@ -185,16 +185,16 @@ class Rollout:
         if outcome.verdict == "failed":
             self.journal.note(f"failed: {findings[0].message}")
         if self._prepared and outcome.verdict not in ("refused", "interrupted"):
-            findings += self._keep_or_stop(self._prepared, outcome.verdict)
+            findings += self._keep_or_stop(self._prepared, outcome)
         findings = [finding.redacted(self._redact) for finding in findings]
         report = build_report(
             self.record, outcome, findings, self._prepared, self._after, self._evicting, self._stopped_beside
         )
         return timed(report, self.journal, self._prepared, launched=self._launched)
 
-    def _keep_or_stop(self, prepared: Prepared, verdict: Verdict) -> Sequence[Finding]:
+    def _keep_or_stop(self, prepared: Prepared, outcome: Outcome) -> Sequence[Finding]:
         """Also records what is now meant to run."""
-        name, context, request = self.spec.name, prepared.context, self.request
+        name, context, request, verdict = self.spec.name, prepared.context, self.request, outcome.verdict
         of_no_use = verdict in ("failed", "cancelled")
         if not self.owns_ranks and (of_no_use or (request.trigger == "check" and verdict != "ready")):
             if verdict != "cancelled":
@@ -208,7 +208,8 @@ class Rollout:
                 findings += tear_down(self._cluster, [node.name for node in self.spec.nodes], name)
             loads = (phase.seconds for phase in reversed(self.journal.timeline()) if phase.name == "watch")
             load_seconds = next(loads) if self._launched and not of_no_use else None
-            ending = intent.Ending(self.record.number, verdict, self._before.wanted, load_seconds, time.time())
+            task = outcome.readiness.task if outcome.readiness and not of_no_use else None
+            ending = intent.Ending(self.record.number, verdict, self._before.wanted, load_seconds, time.time(), task)
             update_state(self._lock, intent.concluded, name, request, ending)
             if verdict == "ready" and self.owns_ranks:
                 findings += aftercare.run_after_scripts(context, prepared.assessment.plan.ranks[0])

@@ -139,6 +139,7 @@ def prepare(context: Context, request: Request, state: State, number: int, lock:
     def unchanged(findings: Sequence[Finding]) -> Prepared:
         sets_the_gateway = request.trigger in ("up", "rollback")
         gateway = preflight.check_gateway(context, evicting=False) if sets_the_gateway else []
+        gateway += dropped_aliases(context.spec, request, state, ())
         return Prepared(context, assessed(), [*gateway, *findings], unchanged=True)
 
     if replaying and running_as(known):
@@ -178,6 +179,7 @@ def prepare(context: Context, request: Request, state: State, number: int, lock:
         assessment = assessed()
     findings = waived(context.spec, request, [*assessment.plan.findings, *findings, *staged.findings])
     findings = list(dict.fromkeys([*unwaivable, *findings, *unapproved(assessment, request)]))
+    findings += dropped_aliases(context.spec, request, state, [old.deployment for old in assessment.superseded])
     return Prepared(context, assessment, findings, staged=staged)
 
 
@@ -199,6 +201,20 @@ def not_as_recorded(spec: Spec, now: Pins, request: Request, deployment: Deploym
             fix=f"To have the earlier ones, put their files back. `orchestrate up {spec.name}` loads what is there.",
         )
     ]
+
+
+def dropped_aliases(spec: Spec, request: Request, state: State, replaced: Sequence[str]) -> list[Finding]:
+    """Planning warns of the names in an engine's command line. Only the records have the aliases."""
+    if not spec.inventory.gateway or request.trigger not in ("up", "rollback"):
+        return []
+    going, kept = set[str](), {spec.name, *spec.recipe.served_names, *spec.recipe.aliases}
+    for name in state.wanted:
+        with suppress(Refusal):
+            aliases = Record(state.of(name).current or 0).spec().recipe.aliases
+            (going if name in (spec.name, *replaced) else kept).update(aliases)
+    message = f"Clients that ask for {' or '.join(sorted(going - kept))} will get 404: {spec.name} has other aliases."
+    fix = "To keep them working, list that under `aliases` in the recipe."
+    return [Finding(code="name_dropped", severity="warning", message=message, fix=fix)] if going - kept else []
 
 
 def missing_secrets(context: Context) -> list[Finding]:

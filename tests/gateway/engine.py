@@ -64,6 +64,8 @@ class Engine:
 
     def __init__(self, port, model="/old"):
         self.port, self.model, self.seen, self.busy = port, model, [], set()
+        self.raw = None
+        """What it sends in place of a completion, before it hangs up."""
         self._server, self._loop = None, asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
 
@@ -107,10 +109,15 @@ class Engine:
             return whole(200, {"data": [{"id": self.model, "max_model_len": 4096}, {"id": "adapter"}]})
         if path not in ROUTES:
             return whole(200, METRICS if path == "/metrics" else {})
+        if self.raw is not None:
+            writer.write(self.raw)
+            raise ConnectionResetError
         asked = json.loads(body)
         if asked["model"] not in (self.model, "adapter") or asked.get("refuse"):
             return whole(404 - 4 * ("refuse" in asked), {"error": {"message": "Not for this model."}})
-        words = ["garbage " if self.model == "/bad" else "good "] * asked.get("words", 3)
+        word = "garbage" if self.model == "/bad" else "good"
+        # LiteLLM cuts a stream that says the same a hundred times.
+        words = [word + " ,"[index % 5 // 4] for index in range(asked.get("words", 3))]
         reply, events = ROUTES[path](self.model, words)
         if streams := asked.get("stream"):
             writer.write(b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n")

@@ -3,113 +3,24 @@
 import json
 import os
 import signal
-import socket
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from pathlib import Path
+import subprocess
 
 import httpx
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from orchestrator.errors import OrchestrateError
+from orchestrator.cli import connect
 from orchestrator.gateway import control
-from orchestrator.operations import submit
 from orchestrator.operations.down import down
 from orchestrator.operations.endpoints import endpoint
 from orchestrator.operations.status import status
-from orchestrator.records.store import Record
 from orchestrator.recovery import autostart, repair
-from orchestrator.rollout import phases
+from orchestrator.remote.head import connect as connect_to
 from orchestrator.waiting import poll
 from tests.gateway.clients import asking, outcome, ways_to_ask
 from tests.gateway.engine import Engine
-from tests.world import OLD, asked, inventory_with, worlds  # noqa: F401
-
-GOOD = "good good good "
-CHAT = "/v1/chat/completions"
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
-
-
-def until(condition):
-    assert poll(condition, deadline=30)
-
-
-class Site:
-    """The made-up node's ranks come and go as stand-in engines."""
-
-    def __init__(self, world, monkeypatch):
-        self.world, self.port, self.engines = world, free_port(), {"chat": Engine(free_port())}
-        self.url, self.engine, self.pool = f"http://127.0.0.1:{self.port}", self.engines["chat"], ThreadPoolExecutor(16)
-        self.settings, self.key = {"gateway": {"port": self.port}, "api_key": "KEY"}, "first-key"
-        self.while_probing, self._ports = lambda: None, {}
-        world.boot, world.ranks = Path("/proc/sys/kernel/random/boot_id").read_text().strip(), {}
-        call = world.call
-
-        def on_the_node(script, **arguments):
-            before = dict(world.ranks)
-            result = call(script, **arguments)
-            for name in before.keys() - world.ranks.keys():
-                self._at(before[name].ports[0]).kill()
-            for name in world.ranks.keys() - before.keys():
-                if (model := world.launched[-1]) == "/crash":
-                    self.while_probing()
-                    raise OrchestrateError("It died.", code="rank_exited")
-                self._at(world.ranks[name].ports[0]).start(model)
-            return result
-
-        world.call = on_the_node
-        monkeypatch.setattr(phases, "probe_server", lambda on: (self.while_probing(), world.probe_server(on))[1])
-
-    def _at(self, port):
-        return next(engine for engine in self.engines.values() if engine.port == port)
-
-    def up(self, name="chat", model="/old", aliases=("coder",), engine="chat", **request):
-        recipe = OLD.recipe.model_copy(update={"model": model, "port": self.engines[engine].port, "aliases": aliases})
-        spec = OLD.model_copy(update={"name": name, "inventory": inventory_with(**self.settings), "recipe": recipe})
-        return Record(submit.start_up(spec, {"KEY": self.key}, asked("up", **request))).report()
-
-    def request(self, path=CHAT, method="POST", **options):
-        options = {"headers": {"x-api-key": self.key}, "timeout": 60, "trust_env": False, "verify": False} | options
-        return httpx.request(method, self.url + path, **options)
-
-    def ask(self, model="coder", **fields):
-        return self.request(json={"model": model, **fields})
-
-    def held(self):
-        return control.requests("held").total()
-
-    def crash(self):
-        self.world.end_ranks()
-        self.engine.kill()
-
-    @contextmanager
-    def connection(self, **fields):
-        body = json.dumps({"model": "coder", **fields})
-        head = f"POST {CHAT} HTTP/1.1\r\nhost: x\r\nx-api-key: {self.key}\r\ncontent-length: {len(body)}\r\n\r\n"
-        with socket.create_connection(("127.0.0.1", self.port), 60) as line:
-            line.sendall((head + body).encode())
-            yield line
-
-
-@pytest.fixture
-def site(worlds, monkeypatch):  # noqa: F811
-    site = Site(worlds(), monkeypatch)
-    hurried = f'set -- "$1" {Path(__file__).with_name("hurried.py")} "$6"; '
-    monkeypatch.setattr(control, "_SUPERVISOR", hurried + control._SUPERVISOR)
-    try:
-        report = site.up()
-        assert (report.verdict, report.endpoint, report.findings) == ("ready", f"{site.url}/v1", ())
-        yield site
-        assert (control.folder() / "log").read_text() in ("", "Killed\n")
-    finally:
-        control.stop()
-        for engine in site.engines.values():
-            engine.kill()
+from tests.gateway.setting import CHAT, GOOD, free_port, until
+from tests.world import OLD, inventory_with
 
 
 def test_no_swap_fails_a_request_or_shows_garbage(site):
@@ -228,7 +139,8 @@ def test_the_gateway_asks_for_the_key_on_every_route_and_a_replaced_key_is_cut_o
         for headers in ({}, {"x-api-key": "wrong"}, {"authorization": "Bearer"}, {"authorization": site.key}):
             assert {site.request(path, way, headers=headers).status_code for way in ("GET", "POST")} == {401}
     health = site.request("/health", "GET", headers={})
-    assert (health.status_code, health.content, site.engine.seen) == (200, b"", [])
+    assert (health.status_code, health.content) == (200, b"")
+    assert {target for target, *_ in site.engine.seen} == {"/v1/models"}
     sent = b'{"tools": [{"model": "x"}],\n "model" : "coder", "n": 1e999, "text": "\\ud800 \xc3\xa9"}'
     headers = {"authorization": f"bearer {site.key}", "anthropic-beta": "b"}
     assert site.request("/v1/messages?beta=true", content=sent, headers=headers).status_code == 200
@@ -313,3 +225,10 @@ def test_after_a_reboot_it_is_back_before_the_model_and_trusts_nothing_on_the_po
     site.world.booting = False
     repair.main()
     assert answer.result().json()["choices"][0]["message"]["content"] == GOOD
+
+
+def test_the_printed_settings_outlast_the_hold(site):
+    with connect_to(inventory_with(**site.settings), print) as head:
+        printed = connect._connection(head, endpoint(None), ["curl"])
+    assert (printed.base_url, printed.model) == (f"{site.url}/v1", "coder") and printed.timeout > endpoint(None).hold
+    assert GOOD in subprocess.check_output(["bash", "-euc", printed.clients[0].shell], text=True, timeout=60)

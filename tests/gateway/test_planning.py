@@ -78,7 +78,7 @@ def test_a_body_is_read_as_a_parser_would_and_only_its_model_changes(fields, mod
     random.shuffle(entries)
     body = scan(json.dumps(dict(entries), ensure_ascii=plain, indent=plain or None).encode(), b"application/json")
     assert (body.model, body.stream) == (model, fields.get("stream") is True)
-    assert json.loads(body.for_model('n"ew')) == fields | {"model": 'n"ew'}
+    assert json.loads(b"".join(body.for_model('n"ew'))) == fields | {"model": 'n"ew'}
 
 
 @given(st.binary() | st.lists(st.sampled_from([b"{", b'"model"', b":", b'"', b"\\", b"\xff", b"true"])).map(b"".join))
@@ -89,6 +89,6 @@ def test_what_is_not_json_is_left_as_it_is(content):
 def test_a_form_and_a_body_of_endless_parts():
     form = b'--b\r\nContent-Disposition: form-data; name="model"\r\n\r\near\r\n--b--\r\n'
     body = scan(form, b"multipart/form-data; boundary=b")
-    assert (body.model, body.for_model("whisper")) == ("ear", form.replace(b"ear", b"whisper"))
+    assert (body.model, b"".join(body.for_model("whisper"))) == ("ear", form.replace(b"ear", b"whisper"))
     with pytest.raises(TooManyParts):
         scan(b"[" * (MOST_PARTS + 2), b"")

@@ -119,6 +119,15 @@ def test_the_gateway_through_a_crash_a_reboot_a_closed_port_and_its_removal(lab)
     assert metric(lab, "llamacpp:tokens_predicted_total") == 0 and status_with(lab, KEY) == "200"
     assert next_report(lab, number)["trigger"] == "boot"
 
+    # With its supervisor. The timer starts another, which each later look finds left over in its unit.
+    killed = gateways(lab)
+    lab.head.run(["bash", "-c", f"kill -KILL -- -$(ps -o pgid= {killed[0]} | tr -d ' ')"])
+    wait_for(lambda: gateways(lab) not in ([], killed) and get(lab, "/health").returncode == 0, "another gateway")
+    started, looks = gateways(lab), set()
+    show = "systemctl show --value -p ExecMainPID orchestrate-repair.service"
+    wait_for(lambda: looks.add(lab.head.run(show).stdout) or len(looks) > 3, "three more looks")
+    assert (gateways(lab), status_with(lab, KEY)) == (started, "200")
+
     lab.inventory(api_key="KEY", gateway={"port": 8000}, listen="127.0.0.1")
     assert not up(lab)["restarted"]
     assert (status_with(lab, KEY), status_with(lab, KEY, on=lab.head)) == ("000", "200")

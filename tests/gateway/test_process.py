@@ -1,0 +1,86 @@
+"""The gateway's process, when it is killed or cannot start, and an engine that is odd on the wire."""
+
+import os
+import signal
+import socket
+
+import httpx
+import pytest
+
+from orchestrator.gateway import control
+from orchestrator.operations.status import status
+from orchestrator.recovery import autostart, repair
+from tests.gateway.setting import free_port, until
+from tests.world import OLD
+
+
+def test_it_comes_back_from_a_plain_kill_while_a_reply_is_under_way(site):
+    killed = control.active().pid
+    with site.connection(words=9000, stream=True):
+        until(lambda: site.engine.busy)
+        os.kill(killed, signal.SIGTERM)
+        until(lambda: (pulse := control.active()) and pulse.pid != killed)
+    assert site.ask().status_code == 200
+
+
+def test_the_timer_starts_one_that_was_killed_with_its_supervisor_and_no_second(site):
+    autostart.record_autostart(30, "ops")
+    launched = list(site.world.launched)
+    os.killpg(os.getpgid(control.active().pid), signal.SIGKILL)
+    until(lambda: not control.pulses())
+    assert "does not run" in status(OLD.inventory).gateway
+    repair.main()
+    started = control.pulses()
+    repair.main()
+    assert (len(started), control.pulses(), site.world.launched) == (1, started, launched)
+    assert site.ask().status_code == 200
+
+
+def test_up_says_why_it_does_not_serve_and_it_takes_its_port_once_that_is_free(site, monkeypatch):
+    def why():
+        report = site.up()
+        assert not report.restarted
+        return next(finding.message for finding in report.findings if finding.code == "gateway_down")
+
+    control.stop()
+    with monkeypatch.context() as broken:
+        broken.setattr(control, "_SUPERVISOR", "exit 1")
+        assert f"it did not start; see {control.folder()}/log" in why()
+    with socket.create_server(("127.0.0.1", site.port)):
+        assert "Address already in use" in why()
+        assert "Address already in use" in status(OLD.inventory).gateway
+    until(lambda: status(OLD.inventory).gateway == "serving")
+    assert site.ask().status_code == 200
+
+
+def test_a_gateway_that_moves_leaves_its_old_port(site):
+    site.settings["gateway"]["port"] = port = free_port()
+    assert not site.up().restarted
+    until(lambda: len(control.pulses()) == 1)
+    with pytest.raises(httpx.ConnectError):
+        site.ask()
+    site.url = f"http://127.0.0.1:{port}"
+    assert site.ask().status_code == 200
+
+
+@pytest.mark.parametrize(
+    ("said", "heard"),
+    [
+        (b"HTTP/1.1 103 Early\r\n\r\nHTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nhi", (200, "hi")),
+        (b"HTTP/1.0 200 OK\r\n\r\nuntil it closes", (200, "until it closes")),
+        (b"HTTP/1.1 204 No Content\r\n\r\n", (204, "")),
+        (b"HTTP/1.1 200 OK\r\ncontent-length: 9\r\n\r\ncut", None),
+        (b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n3\r\ncut\r\n", None),
+        (b"SSH-2.0\r\n\r\n", (502, "engine_lost")),
+        (b"", (502, "engine_lost")),
+    ],
+)
+def test_each_way_to_end_a_reply(site, said, heard):
+    site.engine.raw = said
+    if heard:
+        answer = site.ask(text="x" * 900_000)
+        assert answer.status_code == heard[0] and heard[1] in answer.text
+        assert [len(body) for *_, body in site.engine.seen if body] == [len(answer.request.content) - 1]
+    else:
+        with pytest.raises(httpx.RemoteProtocolError):
+            site.ask()

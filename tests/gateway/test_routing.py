@@ -1,0 +1,134 @@
+"""Which engine a request reaches, as deployments come, go and are changed by other people."""
+
+import pytest
+
+from orchestrator.gateway import control
+from orchestrator.operations import submit
+from orchestrator.records import lock
+from orchestrator.records.state import load_state
+from orchestrator.records.store import Record
+from orchestrator.results import ProbeResult, Readiness
+from orchestrator.rollout import phases
+from orchestrator.rollout.verify import Outcome
+from tests.gateway import engine
+from tests.gateway.clients import asking, ways_to_ask
+from tests.gateway.engine import Engine
+from tests.gateway.setting import GOOD, free_port, until
+from tests.world import OLD, asked, inventory_with
+
+
+def test_a_rollback_fails_no_request_and_keeps_the_present_key(site):
+    site.key, results, good = "second-key", [], load_state().of("chat").current
+    site.up(model="/new", rotate_key=True)
+    site.while_probing = lambda: until(lambda: site.held() == 6)
+    with asking(ways_to_ask(site.url, "coder", site.key), lambda _, text: results.append(text), pause=0):
+        number = submit.start_rollback(good, inventory_with(**site.settings), {}, asked("rollback"))
+    assert (Record(number).report().endpoint, set(results)) == (f"{site.url}/v1", {GOOD})
+    assert site.ask().json()["model"] == "/old"
+    assert site.request(headers={"x-api-key": "first-key"}).status_code == 401
+
+
+def test_a_teammate_whose_inventory_has_no_gateway_leaves_it_as_it_is(site):
+    pid, key, answers = control.active().pid, site.key, []
+
+    def ask():
+        answers.append(site.pool.submit(site.request, json={"model": "coder"}, headers={"x-api-key": key}))
+        until(site.held)
+
+    site.settings, site.key = {"api_key": "KEY"}, "their-own-key"
+    assert not site.up(user="kim", sender="kim:1").restarted
+    site.while_probing = ask
+    report = site.up(model="/new", user="kim", sender="kim:1")
+    assert (report.endpoint, control.active().pid) == (f"{site.url}/v1", pid)
+    assert answers[0].result().json()["model"] == "/new"
+
+
+def test_a_name_that_the_new_engine_lacks_is_not_answered_by_it(site):
+    for _ in range(3):
+        assert site.ask("adapter").status_code == 200
+    assert [target for target, *_ in site.engine.seen].count("/v1/models") == 1
+    site.up(model="/new")
+    assert site.ask("/old").status_code == 404
+
+
+def test_an_alias_that_goes_is_warned_of(site):
+    def dropped(report):
+        return [finding.message for finding in report.findings if finding.code == "name_dropped"]
+
+    assert dropped(site.up(aliases=("coder", "writer"))) == []
+    assert "ask for writer will get 404" in dropped(site.up())[0]
+    assert "ask for coder will get 404" in dropped(site.up("next", "/new", aliases=()))[0]
+
+
+def test_a_request_for_a_dead_model_does_not_reach_the_one_that_takes_its_port(site):
+    site.crash()
+    site.world.ranks, answers = {}, []
+
+    def ask():
+        answers.append(site.pool.submit(site.ask, "chat"))
+        until(lambda: site.held() or answers[0].done())
+
+    site.while_probing = ask
+    site.up("small", "/bad", aliases=(), alongside=True)
+    assert (answers[0].result().status_code, site.engine.seen) == (503, [])
+
+
+def test_the_gateway_does_not_call_itself_on_a_dead_models_port(site):
+    site.crash()
+    site.settings["gateway"]["port"], site.url = site.engine.port, f"http://127.0.0.1:{site.engine.port}"
+    site.engines["small"] = Engine(free_port())
+    site.up("small", "/small", aliases=(), engine="small", alongside=True)
+    assert "chat has lost its port to the gateway" in site.request(json={"model": "chat"}, timeout=5).text
+
+
+@pytest.mark.parametrize("verdict", ["ready", "not_ready"])
+def test_default_does_not_go_to_a_model_that_the_probes_found_to_embed(site, monkeypatch, verdict):
+    site.engines["vectors"], answers = Engine(free_port()), []
+    probed = Readiness.model_construct(probes=(ProbeResult.model_construct(name="embed"),))
+    monkeypatch.setattr(phases, "probe_server", lambda _: Outcome(verdict, [], probed))
+    build = phases.build_report
+
+    def before_the_report(record, outcome, *rest):
+        answers.append(site.ask("default").json()["model"])
+        return build(record, Outcome(outcome.verdict), *rest)
+
+    monkeypatch.setattr(phases, "build_report", before_the_report)
+    # It has a GPU to itself, so the chat model stays.
+    monkeypatch.setattr(phases.intent, "begun", _not_alongside(phases.intent.begun))
+    site.up("vectors", "/vectors", aliases=(), engine="vectors", alongside=True)
+    assert answers == ["/old"]
+
+
+def _not_alongside(begun):
+    return lambda *given: begun(*given).changed("vectors", alongside=False)
+
+
+def test_requests_wait_for_a_rollout_that_is_still_downloading(site, monkeypatch):
+    monkeypatch.setattr(lock, "LENT_AFTER_SECONDS", 0)
+    stage, answers = phases.staging.stage, []
+
+    def download(*given, **options):
+        until(lambda: not lock.current_holder())
+        answers.append(site.pool.submit(site.ask))
+        until(lambda: site.held() or answers[0].done())
+        return stage(*given, **options)
+
+    monkeypatch.setattr(phases.staging, "stage", download)
+    site.crash()
+    site.up(model="/new")
+    assert GOOD in answers[0].result().text
+
+
+def test_health_and_metrics_tell_a_drain_from_a_death_that_no_request_has_met(site, monkeypatch):
+    seen, drain = [], phases.drain
+    monkeypatch.setattr(phases, "drain", lambda *given: (seen.append(site.state()), drain(*given))[1])
+    site.while_probing = lambda: seen.append(site.state())
+    site.up(restart=True)
+    assert (seen, site.health()) == ([{"chat": "draining"}, {"chat": "loading"}], 200)
+    site.crash()
+    assert (site.state(), site.health()) == ({"chat": "broken"}, 503)
+
+
+def test_a_page_that_is_not_metrics_does_not_spoil_the_scrape(site, monkeypatch):
+    monkeypatch.setattr(engine, "METRICS", "Not found\nbody { margin: 0 } p\n")
+    assert site.state() == {OLD.name: "serving"}
