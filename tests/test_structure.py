@@ -26,6 +26,7 @@ MAY_IMPORT = {
     "planning": {"stale", "records", "nodes", "config"},
     "stale": {"records", "nodes", "config"},
     "gateway": {"records", "config"},
+    "measuring": {"records", "readiness", "config"},
     "reports": {"records", "config"},
     "records": {"config"},
     "nodes": {"config"},

@@ -41,6 +41,7 @@ TASKS = {
         "logs": ("logs:logs", "Print every rank's log."),
         "check": ("check:check", "Probe what runs again, and record the result."),
         "probe": ("probe:probe", "Check that any OpenAI-compatible server really works."),
+        "bench": ("bench:bench", "Measure how fast a deployment or any such server is."),
     },
     "Look back": {
         "history": ("records:history", "List the recorded rollouts, newest first."),

@@ -81,10 +81,11 @@ def report(
             print_json(found)  # As it is stored, which is the same for every reader.
             return
         found = completed(with_curls_for_here(head, found))
+        benches = head.call(recorded.benches, found.number)
     if html or markdown:
-        say(render_html(found) if html else render_markdown(found))
+        say(render_html(found, benches) if html else render_markdown(found, benches))
     else:
-        show(found, False, page=report_outline(found, full=True))
+        show(found, False, page=report_outline(found, full=True, benches=benches))
 
 
 def diff(

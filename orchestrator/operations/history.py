@@ -1,17 +1,21 @@
 """Reading the records, on the head."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import islice
 
 from orchestrator.errors import Refusal
 from orchestrator.findings import Finding
+from orchestrator.records.bench import Bench
 from orchestrator.records.files import Damaged
 from orchestrator.records.lock import is_under_way, rollouts_under_way
-from orchestrator.records.report import Report
+from orchestrator.records.report import SERVING, Report
 from orchestrator.records.state import load_state
 from orchestrator.records.store import Record, newest_first
 from orchestrator.records.team import key_file
 from orchestrator.reports.diff import Diff, diff_rollouts
+
+_PLOTTED_ROLLOUTS = 8
 
 
 def _ended(damaged: list[Finding]) -> Iterator[Report]:
@@ -59,7 +63,40 @@ def report(number: int | None) -> tuple[Report, list[Finding]]:
 
 
 def diff(first: int, second: int) -> Diff:
-    return diff_rollouts(_numbered(first), Record(first).spec(), _numbered(second), Record(second).spec())
+    measured = [bench for number in (first, second) for bench in benches(number)[-1:]]
+    return diff_rollouts(_side(first), Record(first).spec(), _side(second), Record(second).spec(), measured)
+
+
+def _side(number: int) -> Report:
+    """A measurement probes and loads nothing, so it has the findings and times of the rollout that it measured."""
+    if bench := Record(number).bench():
+        with suppress(Refusal):
+            return Record(bench.rollout or 0).report().model_copy(update={"number": number})
+    return _numbered(number)
+
+
+def launch_behind(name: str, number: int) -> int:
+    """The rollout that launched the ranks which that record is about: a check or a second `up` only adopts them."""
+    for record in (record for record in newest_first() if record.number <= number):
+        with suppress(Refusal):
+            if (found := record.report()).deployment == name and found.restarted:
+                return record.number
+    return number
+
+
+def benches(number: int) -> list[Bench]:
+    """The newest measurement of each earlier launch, then the record's own or its ranks'. Empty without that one."""
+    found, own = _numbered(number), Record(number).bench()
+    if not (own or found.verdict in SERVING):
+        return []
+    launch = (own and own.rollout) or launch_behind(found.deployment, number)
+    newest = {launch: own} if own else {}
+    for record in newest_first():
+        with suppress(Damaged):
+            if (bench := record.bench()) and bench.deployment == found.deployment and bench.rollout:
+                newest.setdefault(bench.rollout, bench)
+    launches = sorted(rollout for rollout in newest if rollout <= launch) if launch in newest else []
+    return [newest[rollout] for rollout in launches[-_PLOTTED_ROLLOUTS:]]
 
 
 def deployments(*, only_wanted: bool) -> list[str]:

@@ -11,7 +11,8 @@ from orchestrator.findings import Finding
 from orchestrator.model import Value
 from orchestrator.results import Readiness
 
-Trigger = Literal["up", "rollback", "restore", "boot", "repair", "check"]
+Trigger = Literal["up", "rollback", "restore", "boot", "repair", "check", "bench"]
+"""`bench` is stored as `check`, which the first release can read."""
 Verdict = Literal["ready", "not_ready", "inconclusive", "failed", "refused", "cancelled", "interrupted"]
 """`not_ready` answers but failed a required probe; `failed` is of no use; `interrupted` lost its runner."""
 SERVING: tuple[Verdict, ...] = ("ready", "not_ready", "inconclusive")

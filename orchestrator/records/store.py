@@ -17,6 +17,7 @@ from orchestrator.disk import state_dir
 from orchestrator.errors import Refusal
 from orchestrator.findings import Finding
 from orchestrator.model import Value
+from orchestrator.records.bench import Bench
 from orchestrator.records.files import Damaged, Stored, disk_full, keep_reserve, load, save
 from orchestrator.records.report import Report, Trigger, Verdict
 from orchestrator.text import MIB
@@ -118,7 +119,11 @@ class Record:
     def report(self) -> Report:
         """A rollout that has written none is reported as interrupted."""
         summary = "It ended without a verdict: its runner was killed, or the head went down."
-        return load(self.folder / "report.json", Report) or self.bare_report("interrupted", summary)
+        report = load(self.folder / "report.json", Report) or self.bare_report("interrupted", summary)
+        return report.model_copy(update={"trigger": "bench"}) if (self.folder / "bench.json").exists() else report
+
+    def bench(self) -> Bench | None:
+        return load(self.folder / "bench.json", Bench)
 
     def bare_report(self, verdict: Verdict, summary: str) -> Report:
         request, spec = self.request(), self.spec()
@@ -185,7 +190,7 @@ def create_record(request: Request, spec: Spec, secrets: Mapping[str, str]) -> R
 
 
 def prune(needed: Set[int]) -> None:
-    """Launches, checks and the rest are counted apart, so that many checks cost nothing to go back to."""
+    """Launches, checks, measurements and the rest are counted apart, so that many checks cost no launch its record."""
     records = list(newest_first())
     seen: Counter[str] = Counter()
     for record in records if len(records) > KEPT_RECORDS else ():
@@ -220,4 +225,4 @@ def _kind(record: Record) -> str:
         report = record.report()
     except Damaged:
         return "launch"
-    return "launch" if report.restarted else "check" if report.trigger == "check" else "other"
+    return "launch" if report.restarted else report.trigger if report.trigger in ("check", "bench") else "other"

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from orchestrator.records.report import Phase
+from orchestrator.reports.plots import Plot
 
 Tone = Literal["good", "bad", "warn", "quiet"]
 
@@ -73,6 +74,14 @@ class Timeline:
 
 
 @dataclass(frozen=True)
+class Plots:
+    """Only a page draws them."""
+
+    title: str
+    plots: Sequence[Plot]
+
+
+@dataclass(frozen=True)
 class Item:
     """One of several like things, such as a finding. A page shows only the title of a `folded` one at first."""
 
@@ -88,7 +97,7 @@ class Section:
     body: Sequence["Block"]
 
 
-Block = str | Command | Headline | Fields | Table | Timeline | Item | Section
+Block = str | Command | Headline | Fields | Table | Timeline | Plots | Item | Section
 
 
 def plain(cell: Cell) -> str:

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Literal
 
 from pydantic import JsonValue
@@ -10,9 +10,11 @@ from pydantic import JsonValue
 from orchestrator.config.spec import File, Spec
 from orchestrator.findings import Finding
 from orchestrator.model import Value
+from orchestrator.records.bench import Bench
 from orchestrator.records.report import Report, Verdict
 from orchestrator.reports.blocks import Block, Fields, Section, Table, Verbatim
 from orchestrator.reports.outline import badge
+from orchestrator.reports.speed import Comparison, compare, comparison_blocks
 from orchestrator.text import duration
 
 
@@ -49,9 +51,12 @@ class Diff(Value):
     settings: tuple[SettingChange, ...]
     findings: tuple[FindingChange, ...]
     speed: tuple[Measure, ...]
+    """Each was timed once, so its noise is unknown."""
+    bench: tuple[Comparison, ...] = ()
 
 
-def diff_rollouts(a: Report, a_spec: Spec, b: Report, b_spec: Spec) -> Diff:
+def diff_rollouts(a: Report, a_spec: Spec, b: Report, b_spec: Spec, benches: Sequence[Bench] = ()) -> Diff:
+    """`benches` has each side's measurement, or fewer."""
     old, new = _settings(a, a_spec), _settings(b, b_spec)
     old_speed, new_speed = _speed(a), _speed(b)
     return Diff(
@@ -72,6 +77,7 @@ def diff_rollouts(a: Report, a_spec: Spec, b: Report, b_spec: Spec) -> Diff:
             )
             for name in old_speed | new_speed
         ),
+        bench=tuple(compare(*benches)) if len(benches) == 2 else (),
     )
 
 
@@ -138,11 +144,13 @@ def diff_outline(diff: Diff) -> list[Block]:
     ]
     speed = [(one.name, _amount(one, one.a), _amount(one, one.b), _change(one)) for one in diff.speed]
     sides = [(a, diff.a), (b, diff.b)]
+    unmeasured = "The two have no measurement in common. `orchestrate bench` makes one of what runs."
     return [
         Fields([(label, f"{side.deployment}, {badge(side.verdict).text}") for label, side in sides]),
         Section("Settings", [Table(("Key", a, b), settings) if settings else "The same."]),
         Section("Findings", [Table(("Change", "Severity", "Code", "Message"), findings) if findings else "The same."]),
-        Section("Speed", [Table(("Measure", a, b, "Change"), speed)]),
+        Section("Measured speed", comparison_blocks(diff.bench, a, b) if diff.bench else [unmeasured]),
+        Section("Timed once, so a change may be noise", [Table(("Measure", a, b, "Change"), speed)]),
     ]
 
 

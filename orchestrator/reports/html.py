@@ -2,25 +2,27 @@
 
 import base64
 import hashlib
+from collections.abc import Sequence
 from importlib.resources import files
 
 from jinja2 import Environment, StrictUndefined
 from markupsafe import Markup
 
+from orchestrator.records.bench import Bench
 from orchestrator.records.report import Report
 from orchestrator.reports.blocks import spans
 from orchestrator.reports.outline import report_outline
 from orchestrator.text import duration, printable
 
 
-def render_html(report: Report) -> str:
+def render_html(report: Report, benches: Sequence[Bench] = ()) -> str:
     folder = files(__package__)
     style = (folder / "page.css").read_text(encoding="utf-8")
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
     environment.filters |= {"duration": duration, "spans": spans, "kind": lambda block: type(block).__name__}
     page = environment.from_string((folder / "page.html").read_text(encoding="utf-8")).render(
         report=report,
-        blocks=report_outline(report, full=True),
+        blocks=report_outline(report, full=True, benches=benches),
         style=Markup(style),
         style_hash=base64.b64encode(hashlib.sha256(style.encode()).digest()).decode(),
     )

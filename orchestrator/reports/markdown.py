@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
+from orchestrator.records.bench import Bench
 from orchestrator.records.report import Report
 from orchestrator.reports.blocks import (
     Badge,
@@ -12,6 +13,7 @@ from orchestrator.reports.blocks import (
     Fields,
     Headline,
     Item,
+    Plots,
     Section,
     Table,
     Timeline,
@@ -27,8 +29,8 @@ _MARKUP = re.compile(r"[\\`*\[\]<>&|~#$@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=w
 _LIST_NUMBER = re.compile(r"^(\d+)([.)])(?= |$)")
 
 
-def render_markdown(report: Report) -> str:
-    return "\n\n".join(filter(None, _paragraphs(report_outline(report, full=True)))) + "\n"
+def render_markdown(report: Report, benches: Sequence[Bench] = ()) -> str:
+    return "\n\n".join(filter(None, _paragraphs(report_outline(report, full=True, benches=benches)))) + "\n"
 
 
 def _paragraphs(blocks: Iterable[Block]) -> Iterator[str]:
@@ -52,6 +54,8 @@ def _paragraphs(blocks: Iterable[Block]) -> Iterator[str]:
                 yield _table(("Phase", "Rank", "Began at", "Took"), rows)
             case Command(text):
                 yield _fenced(text, "sh")
+            case Plots():
+                pass
             case _:
                 yield _inline(block)
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
 
 from orchestrator.findings import Finding
+from orchestrator.records.bench import Bench
 from orchestrator.records.report import Report, Stopped
 from orchestrator.reports.blocks import (
     Badge,
@@ -19,6 +20,7 @@ from orchestrator.reports.blocks import (
     Tone,
     Verbatim,
 )
+from orchestrator.reports.speed import speed_blocks
 from orchestrator.results import Exchange, ProbeResult, Readiness
 from orchestrator.text import duration, gib
 
@@ -33,9 +35,10 @@ def badge(word: str) -> Badge:
     return Badge(word.replace("_", " "), _TONES.get(word, "quiet"))
 
 
-def report_outline(report: Report, *, full: bool) -> list[Block]:
+def report_outline(report: Report, *, full: bool, benches: Sequence[Bench] = ()) -> list[Block]:
     took = duration(report.seconds)
-    title = f"{report.deployment}, {'check' if report.trigger == 'check' else 'rollout'} {report.number}, {took}"
+    kind = report.trigger if report.trigger in ("check", "bench") else "rollout"
+    title = f"{report.deployment}, {kind} {report.number}, {took}"
     phases = [phase for phase in report.phases if full or not phase.rank]
     serving = report.verdict in ("ready", "not_ready", "inconclusive")
     restores = [
@@ -51,6 +54,7 @@ def report_outline(report: Report, *, full: bool) -> list[Block]:
     return [
         *top,
         *_section("Findings", finding_items(report.findings)),
+        *_section("Measured speed", speed_blocks(benches)),
         *_section("Stopped", _stopped(report)),
         *_section("Memory available", _memory(report)),
         *_section("What ran", _what_ran(report) if full else []),

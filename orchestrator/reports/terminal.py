@@ -19,6 +19,7 @@ from orchestrator.reports.blocks import (
     Fields,
     Headline,
     Item,
+    Plots,
     Section,
     Table,
     Timeline,
@@ -78,6 +79,8 @@ class _Layout:
                     yield from self._table(block, margin)
                 case Timeline():
                     yield from self._table(self._bars(block, indent), margin)
+                case Plots():
+                    pass
                 case _:
                     yield from self._after(margin, block)
 

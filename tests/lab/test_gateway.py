@@ -98,6 +98,9 @@ def test_no_swap_fails_a_request_through_the_gateway(lab):
         assert wrong(since()) == []
     assert lab.controller.run("curl -sm 5 spark-b:28000/health", check=False).returncode
     assert metric(lab, "llamacpp:tokens_predicted_total") > 0 and metric(lab, "orchestrate_state") == 1
+    measured = run_json(lab, "bench", "--depth", "0", "--runs", "1")
+    assert (measured["rollout"], measured["findings"]) == (report["number"], [])
+    assert f"Measured rollout {report['number']}" in run_json(lab, "report")["summary"]
     assert lab.head.path(f"{STATE}/gateway/log").read_text() == ""
 
 

@@ -240,6 +240,12 @@ def _from_conda_forge(name, package, program):
     return cached(name, digest(package), build)
 
 
+def llama_benchy():
+    """A folder to put on the path of `vllm()`'s Python, which has its other libraries."""
+    packages = ("llama-benchy==0.4.0", "tabulate==0.9.0")
+    return cached("benchy", digest(packages), lambda to: pip(vllm(), "install", "--no-deps", "--target", to, *packages))
+
+
 def smollm():
     """A folder with a real, weak model that does not think."""
     download = (

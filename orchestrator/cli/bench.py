@@ -1,0 +1,63 @@
+"""`bench`: how fast a deployment or any other server is."""
+
+import os
+import re
+from typing import Annotated
+
+import typer
+
+from orchestrator.cli.connection import at_head, new_request
+from orchestrator.cli.options import InventoryOption, Json
+from orchestrator.cli.output import show
+from orchestrator.cli.progress import showing_progress
+from orchestrator.errors import Exit, Refusal
+from orchestrator.findings import errors_in
+from orchestrator.measuring.run import measure
+from orchestrator.measuring.workload import Workload
+from orchestrator.readiness.client import base_url
+from orchestrator.readiness.transcript import KEY_VARIABLE
+from orchestrator.reports.speed import bench_outline
+
+_MOST_VALUES = 8
+
+
+def numbers(flag: str, text: str | None, least: int, most: int) -> tuple[int, ...]:
+    words = [] if text is None else [word.strip() for word in text.split(",")]
+    valid = all(re.fullmatch("[0-9]{1,9}", word) and least <= int(word) <= most for word in words)
+    if not valid or len(words) > _MOST_VALUES:
+        message = f"{flag} takes up to {_MOST_VALUES} whole numbers from {least} to {most}."
+        raise Refusal(message, f"Separate them with commas, as in {flag} {least},{most // 32}.", code="usage")
+    return tuple(map(int, words))
+
+
+def bench(
+    target: Annotated[
+        str | None, typer.Argument(metavar="[DEPLOYMENT|URL]", help="A deployment, or any server as HOST:PORT.")
+    ] = None,
+    inventory: InventoryOption = None,
+    depth: Annotated[
+        str | None, typer.Option(metavar="N,...", help="Tokens of context before the prompt. Default: 0, and 8192.")
+    ] = None,
+    concurrency: Annotated[
+        str | None, typer.Option(metavar="N,...", help="Requests at once. Default: 1, and 4 at depth 0.")
+    ] = None,
+    runs: Annotated[int, typer.Option(min=1, max=100, metavar="N", help="Runs of each row, after a warm-up.")] = 3,
+    model: Annotated[str | None, typer.Option(metavar="NAME", help="The model, where a server has several.")] = None,
+    as_json: Json = False,
+) -> None:
+    """With --depth or --concurrency, each depth is measured at each concurrency; the one left out is 0 or 1.
+
+    Example: orchestrate bench --depth 0,16384 --concurrency 1,2
+    """
+    depths, concurrencies = numbers("--depth", depth, 0, 2**20), numbers("--concurrency", concurrency, 1, 128)
+    workload = Workload(depths=depths, concurrencies=concurrencies, runs=runs, model=model)
+    if target and ":" in target:
+        with showing_progress() as emit:
+            result = measure(base_url(target), os.environ.get(KEY_VARIABLE, "").strip() or None, workload, emit)
+    else:
+        with at_head(inventory, target) as head, showing_progress() as emit:
+            from orchestrator.operations import bench as on_the_head  # Slow to load, so the login goes first.
+
+            result = head.call(on_the_head.bench, target, workload, new_request("check"), emit)
+    show(result, as_json, page=bench_outline(result))
+    raise typer.Exit(Exit.FAILED if errors_in(result.findings) else Exit.DONE)

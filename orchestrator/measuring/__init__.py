@@ -1,0 +1,1 @@
+"""How fast a server reads prompts and writes tokens."""
