@@ -146,6 +146,13 @@ def test_ray_by_hand_becomes_ray_and_clients_keep_the_models_name():
     assert (recipe.nodes, bool(recipe.ray), recipe.env, recipe.before) == (2, True, {}, ("pip install ray",))
 
 
+@pytest.mark.parametrize("login", ["RAY_AUTH_TOKEN=hunter2", "RAY_AUTH_TOKEN_PATH=/mine", "RAY_AUTH_MODE=disabled"])
+def test_an_owners_login_to_ray_gives_way_to_the_deployments_own(login):
+    recipe, said = script(RELAUNCH.replace("--gpus all", f"--gpus all -e {login}"))
+    assert (recipe.env, recipe.secrets) == ({}, ())
+    assert login.partition("=")[0] in said and "hunter2" not in said
+
+
 @pytest.mark.parametrize(
     ("text", "said", "option", "args"),
     [

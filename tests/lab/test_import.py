@@ -130,11 +130,9 @@ def test_a_unit_without_a_container_is_imported(lab):
 def test_ray_and_vllm_started_through_docker_exec_are_imported_and_replaced(lab):
     fresh(lab)
     for node in lab.nodes:
-        node.run(
-            IDLE.format(
-                name="vllm", image=f"-e VLLM_HOST_IP={node.interconnect} -e GLOO_SOCKET_IFNAME=enp1s0f1np1 lab/vllm"
-            )
-        )
+        links = f"-e VLLM_HOST_IP={node.interconnect} -e GLOO_SOCKET_IFNAME=enp1s0f1np1"
+        login = "-e RAY_AUTH_MODE=token -e RAY_AUTH_TOKEN=the-owners-own"
+        node.run(IDLE.format(name="vllm", image=f"{links} {login} lab/vllm"))
         role = "--head --include-dashboard=false" if node is lab.head else f"--address {lab.head.interconnect}:6379"
         ray = f"ray start {role} --node-ip-address {node.interconnect} --num-gpus 1 --object-store-memory 268435456"
         node.run(f"docker exec vllm {ray} --disable-usage-stats", timeout=300)
@@ -143,3 +141,4 @@ def test_ray_and_vllm_started_through_docker_exec_are_imported_and_replaced(lab)
     lab.head.run(f"docker exec -d -e VLLM_NO_USAGE_STATS=1 vllm bash -c '{serve} >/tmp/log 2>&1'")
     recipe = adopt(lab, "vllm", "--set", "ray.object_store=256MiB")
     assert (recipe["ray"], recipe["nodes"], recipe["port"], recipe["model"]) == (True, 2, 30000, "/srv/models/toy")
+    assert "RAY_AUTH" not in str(recipe)

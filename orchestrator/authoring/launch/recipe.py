@@ -22,6 +22,7 @@ from orchestrator.engines.flags import USE_NODES, is_count
 from orchestrator.errors import Refusal
 
 _KEY_VARIABLES = ("VLLM_API_KEY", "LLAMA_API_KEY", "LLAMA_ARG_API_KEY")
+_RAY_LOGIN = ("RAY_AUTH_MODE", "RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH")
 _FROM_ENV = ("model", "hf-repo", "hf-file", "port", "host", "alias")
 _SNAPSHOT = re.compile(r"/models--([\w.-]+?)--([\w.-]+)/snapshots/([0-9a-f]{7,40})/?$")
 _SWITCH = re.compile(r"--(enable|disable|no|trust|enforce)[-_][\w-]+")
@@ -300,6 +301,9 @@ def _environment(draft: Draft, key: str | None) -> list[str]:
         named = next((hole.name for hole in holes_in(keyed[0]) if hole.name), "SPARK_API_KEY")
         message = "The original takes a key for its clients. None was copied, and without one the server is open."
         draft.note("import_api_key", message, f"Set `api_key: {named}` in the inventory, and export the key as that.")
+    if keys.get("ray") and (replaced := [name for name in _RAY_LOGIN if env.pop(name, None) is not None]):
+        message = f"orchestrate gives Ray a token of its own, so these were left out: {', '.join(replaced)}."
+        draft.note("import_dropped", message)
     keys["env"], keys["secrets"] = {}, []
     as_flags = [f"LLAMA_ARG_{name.upper().replace('-', '_')}" for name in _FROM_ENV] * (launch.engine == "llamacpp")
     for name, value in env.items():
