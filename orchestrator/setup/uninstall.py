@@ -31,6 +31,7 @@ _WORKING_FILES = (
     "checks",
     "pulls",
     "outages",
+    "loaders",
     "gateway",
     "head-id",
     "ssh",
