@@ -3,12 +3,19 @@
 from collections.abc import Callable, Iterable
 from typing import Literal, Self, get_args
 
+from pydantic import Field
+
 from orchestrator.errors import OrchestrateError
 from orchestrator.model import Value
 
 Severity = Literal["error", "warning", "info"]
 SEVERITIES: tuple[Severity, ...] = get_args(Severity)
 """The gravest first."""
+
+
+class Seen(Value):
+    times: int
+    of: int
 
 
 class Finding(Value):
@@ -25,6 +32,8 @@ class Finding(Value):
     evidence: str = ""
     """The whole log line that shows it."""
     curl: str = ""
+    seen: Seen | None = Field(default=None, exclude_if=lambda seen: seen is None)
+    """Where only some replies showed it."""
 
     @classmethod
     def from_error(cls, error: OrchestrateError) -> Self:

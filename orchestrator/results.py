@@ -36,6 +36,25 @@ class ProbeResult(Value):
     """The attempts at one question after its budget ran out, to be shown side by side."""
 
 
+class Standing(Value):
+    """Whether one client can use the server."""
+
+    status: Literal["works", "broken", "untested"]
+    codes: tuple[str, ...] = ()
+    """Of the faults that decide it."""
+    reason: str = ""
+
+
+class Outputs(Value):
+    """The likeliest next tokens after each fixed prompt, with their log probabilities."""
+
+    format: int = 1
+    """Changes with the prompts. Only like is compared with like."""
+    top_tokens: tuple[dict[str, float], ...]
+    noise: float
+    """How far a second measurement lay from this one."""
+
+
 class Readiness(Value):
     format: Literal[1] = 1
     verdict: Literal["ready", "not_ready", "inconclusive"]
@@ -45,6 +64,8 @@ class Readiness(Value):
     findings: tuple[Finding, ...] = ()
     """The headline first."""
     probes: tuple[ProbeResult, ...] = ()
+    clients: dict[str, Standing] = {}
+    outputs: Outputs | None = None
     first_token_seconds: float | None = None
     tokens_per_second: float | None = None
     requests: int = 0

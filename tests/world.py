@@ -90,7 +90,7 @@ class World(LocalShell):
             self.launched.append(Record(number).spec().recipe.model)
         return {"status": 0} if script == "start" else []
 
-    def probe_server(self, context):
+    def probe_server(self, context, record):
         self.step()
         if context.spec.recipe.model in self.broken:
             return Outcome("failed", [Finding(code="garbage_output", severity="error", message="Garbage.")])

@@ -4,11 +4,10 @@ import json
 import shlex
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
-from orchestrator.results import Readiness
+from orchestrator.results import Readiness, Standing
 
-Standing = Literal["passed", "broken", "untested"]
 _NO_KEY = "none"
 """For clients that do not start without one."""
 _QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
@@ -130,41 +129,31 @@ def _open_webui(target: Target) -> Settings:
 
 class Client(NamedTuple):
     settings: Callable[[Target], Settings]
-    needs: tuple[str, ...] = ()
-    """The probes, beyond a plain answer, that try what it relies on."""
-    unprobed_route: str = ""
+    probed_as: str
+    """The client in the report whose requests are like its own. Without one, a plain answer decides."""
     tasks: tuple[str, ...] = ("chat",)
 
 
 CLIENTS = {
-    "curl": Client(_curl, tasks=tuple(_REQUESTS)),
-    "openai": Client(_openai, tasks=("chat", "embed")),
-    "claude-code": Client(_claude_code, ("stream", "tools"), "/v1/messages"),
-    "codex": Client(_codex, ("stream", "tools"), "/v1/responses"),
-    "opencode": Client(_opencode, ("stream", "tools")),
-    "open-webui": Client(_open_webui, ("stream",)),
+    "curl": Client(_curl, "", tuple(_REQUESTS)),
+    "openai": Client(_openai, "openai", ("chat", "embed")),
+    "claude-code": Client(_claude_code, "claude-code"),
+    "codex": Client(_codex, "codex"),
+    "opencode": Client(_opencode, "opencode"),
+    "open-webui": Client(_open_webui, "openai"),
 }
 
 
-def standing(client: Client, task: str, probed: Readiness | None) -> tuple[Standing, str]:
-    """With the reason."""
+def standing(client: Client, task: str, probed: Readiness | None) -> Standing:
     if task not in client.tasks:
-        return "broken", f"This model is there to {task}, and does not chat."
+        return Standing(status="broken", reason=f"This model is there to {task}, and does not chat.")
+    unknown = Standing(status="untested", reason="`orchestrate check` tries it on these ranks.")
     if not probed:
-        return "untested", "The probes have not run on these ranks."
-    needs = ("answers" if task == "chat" else task, *client.needs)
-    results = {probe.name: probe for probe in probed.probes}
-    for name in ("identity", "survival", *needs):
-        if name in results and results[name].outcome == "failed":
-            return "broken", f"The `{name}` probe failed. {results[name].summary}"
-    # A probe that met one of these went on by the path that works, and so may have passed.
-    for finding in probed.findings:
-        refused = (finding.code, finding.probe) == ("request_rejected", "stream")
-        mismatch = finding.code == "stream_mismatch" and finding.severity != "info" and finding.probe != "tools"
-        if "stream" in needs and (refused or mismatch):
-            return "broken", f"Streaming is faulty. {finding.message}"
-    if unproven := [name for name in needs if name not in results or results[name].outcome != "passed"]:
-        return "untested", f"The `{unproven[0]}` probe reached no verdict."
-    if client.unprobed_route:
-        return "untested", f"No probe tries {client.unprobed_route}, which it uses."
-    return "passed", f"The probes that it depends on passed: {', '.join(needs)}."
+        return unknown
+    if task == "chat" and client.probed_as:
+        return probed.clients.get(client.probed_as, unknown)
+    basic = [probe for probe in probed.probes if probe.name in ("identity", "answers", task, "survival")]
+    if failed := next((probe for probe in basic if probe.outcome == "failed"), None):
+        return Standing(status="broken", reason=failed.summary)
+    works = Standing(status="works", reason="A plain request gets its answer.")
+    return works if all(probe.outcome == "passed" for probe in basic) else unknown

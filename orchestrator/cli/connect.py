@@ -10,7 +10,7 @@ from urllib.request import getproxies
 
 import typer
 
-from orchestrator.cli.clients import CLIENTS, Standing, Target, standing
+from orchestrator.cli.clients import CLIENTS, Target, standing
 from orchestrator.cli.connection import at_head
 from orchestrator.cli.options import InventoryOption, Json
 from orchestrator.cli.output import Result, note, print_json, say
@@ -35,7 +35,7 @@ DeploymentOption = Annotated[
 
 class ClientSettings(Value):
     name: str
-    standing: Standing
+    standing: str
     reason: str
     shell: str
     file: str
@@ -108,11 +108,17 @@ def _connection(head: Head, server: Endpoint, names: list[str]) -> Connection:
     preamble, clients = list(_preamble(head, server, url)), []
     for name in names:
         text, file, notes = CLIENTS[name].settings(target)
-        stands, reason = standing(CLIENTS[name], server.task, server.probed)
+        stands = standing(CLIENTS[name], server.task, server.probed)
         shell, content = "\n".join(preamble if file else [*preamble, text]), text if file else ""
         clients.append(
             ClientSettings(
-                name=name, standing=stands, reason=reason, shell=shell, file=file, content=content, notes=notes
+                name=name,
+                standing=stands.status,
+                reason=stands.reason,
+                shell=shell,
+                file=file,
+                content=content,
+                notes=notes,
             )
         )
     others = ", ".join(server.others)

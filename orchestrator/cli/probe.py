@@ -1,12 +1,13 @@
 """`probe`: the readiness probes against any server, with no inventory."""
 
 import os
-from typing import Annotated
+from typing import Annotated, get_args
 
 import typer
 
 from orchestrator.cli.options import Json
 from orchestrator.cli.output import note, show
+from orchestrator.config.ready import Capability
 from orchestrator.errors import Exit, Refusal
 from orchestrator.readiness import api
 from orchestrator.reports.outline import readiness_outline
@@ -19,7 +20,10 @@ def probe(
     model: Annotated[str | None, typer.Option(metavar="NAME", help="The model that should answer.")] = None,
     thinking: Annotated[str | None, typer.Option(metavar="on|off", help="Whether a bare request should think.")] = None,
     require: Annotated[
-        list[str] | None, typer.Option(metavar="schema,tools,switch", help="Capabilities whose faults are errors.")
+        list[str] | None,
+        typer.Option(
+            metavar="NAME,...", help=f"Capabilities whose faults are errors: {', '.join(get_args(Capability))}."
+        ),
     ] = None,
     budget: Annotated[
         str | None, typer.Option(metavar="START[:MAX]", help="max_tokens at first, and at most. Default: 1024:16384.")

@@ -6,7 +6,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, Positive
 
 from orchestrator.config.values import Duration, Section
 
-Capability = Literal["schema", "tools", "switch"]
+Capability = Literal["schema", "tools", "switch", "agents", "messages", "responses", "images"]
 Task = Literal["chat", "embed", "rerank"]
 Text = Annotated[str, Field(pattern=r"\S")]
 FIRST_BUDGET, MOST_BUDGET = 1024, 16384
@@ -94,3 +94,7 @@ class Ready(Section):
     """The slowest acceptable decoding, for one request."""
     max_first_token: Duration | None = None
     """The longest acceptable wait for the first token of a short prompt."""
+
+    @property
+    def fits_format_1(self) -> bool:
+        return super().fits_format_1 and set(self.require or ()) <= {"schema", "tools", "switch"}

@@ -119,6 +119,17 @@ _FIXES = {
     "schema_ignored": "Look in the log for `failed to parse grammar`, and update llama.cpp: old builds ignore it.",
     "tool_call_unparsed": "Start llama-server with --jinja, and a template that renders tool calls "
     "(--chat-template-file).",
+    **dict.fromkeys(
+        ("tool_call_malformed", "tool_call_dropped"),
+        "llama.cpp takes its parser from the template: give it the model's own (--chat-template-file), or update it.",
+    ),
+    "history_rejected": "Give llama-server a --chat-template-file that takes this shape, or update it.",
+    "history_lost": "Give llama-server a --chat-template-file that renders it, or update it.",
+    "context_lost": "Raise --ctx-size, which the slots share, and remove --context-shift and --cache-type-k or "
+    "--cache-type-v.",
+    "warm_cache": "Start llama-server with --no-cache-prompt, or update it. Agents will be slower without the cache.",
+    "images": "Give llama-server the model's projector with --mmproj.",
+    "route_missing": "Use a build of llama.cpp from February 2026 or later.",
     "reasoning_budget_ignored": "A request's cap applies only while --reasoning-budget is -1, with a template that "
     "marks thoughts.",
 }
@@ -128,6 +139,13 @@ _SETTINGS = {
     "answer_in_reasoning": ("reasoning={seen_state}",),
     "thinking_default_wrong": ("reasoning={thinking}",),
     "tool_call_unparsed": ("jinja=true",),
+    **dict.fromkeys(
+        ("history_rejected", "history_lost", "tool_call_malformed", "tool_call_dropped"),
+        ("chat-template-file=./TEMPLATE.jinja",),
+    ),
+    "context_lost": ("context-shift=", "cache-type-k=", "cache-type-v="),
+    "warm_cache": ("cache-prompt=false",),
+    "images": ("mmproj=./PROJECTOR.gguf",),
     "reasoning_budget_ignored": ("reasoning-budget=-1",),
 }
 

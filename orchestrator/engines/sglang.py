@@ -123,6 +123,16 @@ _FIXES = {
     "schema_suppresses_reasoning": "{match}.",
     "whitespace_runaway": "Start SGLang with --constrained-json-disable-any-whitespace.",
     "tool_call_unparsed": "Start SGLang with --tool-call-parser {tool_parser}.",
+    **dict.fromkeys(
+        ("tool_call_malformed", "tool_call_dropped"),
+        "Start SGLang with --tool-call-parser {tool_parser}; if it has that, update it.",
+    ),
+    "history_rejected": "Give SGLang a --chat-template that takes this shape. If the message is its own, update it.",
+    "history_lost": "Give SGLang a --chat-template that renders it, or update SGLang.",
+    "context_lost": "Remove --allow-auto-truncate and --kv-cache-dtype, and raise --max-total-tokens if it is set.",
+    "warm_cache": "Start SGLang with --disable-radix-cache, or update it. Agents will be slower without the cache.",
+    "images": "Use a model that sees, and start SGLang with --enable-multimodal.",
+    "route_missing": "Use an image with SGLang 0.5.9 or newer.",
     "reasoning_budget_ignored": "Start SGLang with --enable-strict-thinking and --reasoning-parser {reasoning_parser}.",
 }
 _PARSER = "reasoning-parser={reasoning_parser}"
@@ -132,7 +142,13 @@ _SETTINGS = {
     "thinking_default_wrong": ("default-chat-template-kwargs={expected}",),
     "schema_ignored": (_PARSER, "grammar-backend="),
     "whitespace_runaway": ("constrained-json-disable-any-whitespace=true",),
-    "tool_call_unparsed": ("tool-call-parser={tool_parser}",),
+    **dict.fromkeys(
+        ("tool_call_unparsed", "tool_call_malformed", "tool_call_dropped"), ("tool-call-parser={tool_parser}",)
+    ),
+    **dict.fromkeys(("history_rejected", "history_lost"), ("chat-template=./TEMPLATE.jinja",)),
+    "context_lost": ("allow-auto-truncate=", "kv-cache-dtype="),
+    "warm_cache": ("disable-radix-cache=true",),
+    "images": ("enable-multimodal=true",),
     "reasoning_budget_ignored": ("enable-strict-thinking=true", _PARSER),
 }
 

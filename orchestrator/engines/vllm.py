@@ -145,6 +145,7 @@ _MODEL_FLAGS = (
     ModelFlag("config", ("hf-config-path", "generation-config")),
     ModelFlag("tokenizer", ("tokenizer",), revision="tokenizer-revision"),
 )
+_TOOL_PARSER_OR_VERSION = "Start vLLM with --tool-call-parser {tool_parser}; if it has that, update it."
 _FIXES = {
     "generation_hung": "Read every rank's log. CUDA graphs can deadlock across nodes: try --enforce-eager or a newer "
     "NCCL.",
@@ -158,6 +159,16 @@ _FIXES = {
     "whitespace_runaway": "Add `structured-outputs-config: {{backend: xgrammar, disable_any_whitespace: true}}` to "
     "`args`. vLLM refuses the second setting without the first.",
     "tool_call_unparsed": "Start vLLM with --enable-auto-tool-choice --tool-call-parser {tool_parser}.",
+    "tool_call_malformed": _TOOL_PARSER_OR_VERSION,
+    "tool_call_dropped": f"{_TOOL_PARSER_OR_VERSION} Speculative decoding can provoke it.",
+    "history_rejected": "Give vLLM a --chat-template that takes this shape. If the message is vLLM's own, update it.",
+    "history_lost": "Give vLLM a --chat-template that renders it, or update vLLM. Some templates need "
+    "--chat-template-content-format string.",
+    "parts": "Start vLLM with --chat-template-content-format string.",
+    "context_lost": "Remove --kv-cache-dtype, and any rope scaling in --hf-overrides that the model's card lacks.",
+    "warm_cache": "Start vLLM with --no-enable-prefix-caching, or update it. Agents will be slower without the cache.",
+    "images": "Use a model that sees, without --language-model-only or a --limit-mm-per-prompt of 0.",
+    "route_missing": "Use an image with vLLM 0.11.1 or newer.",
     "reasoning_budget_ignored": "{match}. If the log says that reasoning token IDs failed to initialise, set "
     "--reasoning-config.",
 }
@@ -178,6 +189,12 @@ _SETTINGS = {
     "generation_hung": ("enforce-eager=true",),
     "garbage_output": ("load-format=",),
     "tool_call_unparsed": ("enable-auto-tool-choice=true", "tool-call-parser={tool_parser}"),
+    **dict.fromkeys(("tool_call_malformed", "tool_call_dropped"), ("tool-call-parser={tool_parser}",)),
+    **dict.fromkeys(("history_rejected", "history_lost"), ("chat-template=./TEMPLATE.jinja",)),
+    "parts": ("chat-template-content-format=string",),
+    "context_lost": ("kv-cache-dtype=",),
+    "warm_cache": ("enable-prefix-caching=false",),
+    "images": ("language-model-only=", "limit-mm-per-prompt="),
 }
 
 ENGINE = Engine(

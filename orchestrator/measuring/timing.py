@@ -21,12 +21,10 @@ class TimedReply(Reply):
     marks: list[Mark] = field(default_factory=list)
     """One for each event that brought tokens, even those that a parser swallowed. A heartbeat brings none."""
 
-    def absorb(self, document: Any) -> bool:
-        moment, carried = time.monotonic(), super().absorb(document)
+    def after_event(self, document: Any, *, carried_text: bool) -> None:
         tokens = self.completion_tokens or count_at(document, "timings", "predicted_n") or len(self.token_ids)
-        if carried or tokens > (self.marks[-1].tokens if self.marks else 0):
-            self.marks.append(Mark(moment, tokens))
-        return carried
+        if carried_text or tokens > (self.marks[-1].tokens if self.marks else 0):
+            self.marks.append(Mark(time.monotonic(), tokens))
 
     @property
     def decoded(self) -> int:
@@ -36,10 +34,7 @@ class TimedReply(Reply):
 
 class TimedCall(Call):
     reply: TimedReply
-
-    def _run(self, *arguments: Any, **options: Any) -> None:
-        self.reply = TimedReply(self.reply.path, self.reply.request)
-        super()._run(*arguments, **options)
+    reply_type = TimedReply
 
 
 def speeds(calls: Sequence[TimedCall], latency: float) -> dict[str, float]:

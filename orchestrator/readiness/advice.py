@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from orchestrator.engines.flags import as_settings
 from orchestrator.findings import Finding, Severity
-from orchestrator.readiness.reading import Fault
+from orchestrator.readiness.fault import Fault
+from orchestrator.readiness.routes import CHAT, route_at
 from orchestrator.readiness.run import ProbeRun
 from orchestrator.readiness.transcript import KEY_VARIABLE, clip, curl
 
@@ -49,6 +50,11 @@ ADVICE = {
         "Drop or change what the server names, or start the server with support for it.",
         "The engine is not down.",
     ),
+    "route_missing": Advice(
+        "Claude Code needs /v1/messages and Codex /v1/responses. Neither can use chat completions instead.",
+        "Use a version of the server that has the route, and check that no proxy hides it.",
+        "Clients of the other routes are not affected.",
+    ),
     "key_not_enforced": Advice(
         "Anyone who can reach the port can use the model.",
         "Start the server with its API key, and check that no older server holds the port.",
@@ -90,6 +96,26 @@ ADVICE = {
         "Check which key the chat template reads, and that `chat_template_kwargs` reaches it.",
         "Some models have no switch, and are healthy like this.",
     ),
+    "history_rejected": Advice(
+        "An agent's first request works, and a later one gets this error on every retry.",
+        "Use a chat template that takes this shape, or a newer version of the server.",
+        "The route works, and so do tools.",
+    ),
+    "history_lost": Advice(
+        "The request is accepted and the model never sees that part, so an agent repeats itself or invents.",
+        "Use a chat template that renders it, or a newer version of the server.",
+        "The model did not merely overlook it.",
+    ),
+    "context_lost": Advice(
+        "An agent's prompt is this long from its first request on, so the model works without its instructions.",
+        "Raise the server's context, turn off any truncation, and try the KV cache without quantization.",
+        "The same question after a short prompt is not affected.",
+    ),
+    "text_corrupted": Advice(
+        "Characters of several bytes are damaged on the way out, so an agent would corrupt the files that it edits.",
+        "Use the model's own tokenizer files and a newer version of the server, and check any proxy in between.",
+        "The model copied the rest rightly.",
+    ),
     "schema_ignored": Advice(
         "The server accepts `response_format` and does not enforce it.",
         "Look in the server's log for a grammar that failed to compile.",
@@ -109,6 +135,15 @@ ADVICE = {
         "The model calls the tool, but clients get no usable `tool_calls`.",
         "Turn on the server's tool parser for this model.",
     ),
+    "tool_call_malformed": Advice(
+        "The call is parsed, and an agent rejects it, stops at it, or runs it with wrong arguments.",
+        "Use the tool parser that matches the model, or a newer version of the server.",
+    ),
+    "tool_call_dropped": Advice(
+        "The model makes several calls and the client gets fewer, so an agent skips steps in silence.",
+        "Use the tool parser that matches the model, or a newer version of the server.",
+        "The model did not just choose one call a turn.",
+    ),
     "tool_call_missing": Advice(
         "The model was told to use a tool and never tried to.",
         "Use a model and a chat template that support tools.",
@@ -117,6 +152,15 @@ ADVICE = {
     "reasoning_budget_ignored": Advice(
         "The cap is accepted, and the model thinks past it.",
         "Use an engine that enforces the cap, or limit `max_tokens`.",
+    ),
+    "tool_choice_ignored": Advice(
+        "A client that forbids calls gets one all the same. Coding agents leave the choice to the model.",
+        "Have such clients leave `tools` out of the request.",
+    ),
+    "output_drifted": Advice(
+        "Other weights, another image or another flag changes what the model computes, so its quality may differ.",
+        "Compare the two rollouts.",
+        "It does not say which of the two is the better.",
     ),
     "too_slow": Advice(
         "The server works, but below the recipe's floor.",
@@ -145,14 +189,23 @@ ADVICE = {
 }
 
 
-def fix_for(run: ProbeRun, code: str) -> str:
-    family, thinking = run.family, run.expected.thinking
+_CASES = {
+    "warm_cache": "Turn the server's prefix cache off, or update it. Agents will be slower without the cache.",
+    "images": "Use a model that sees, with its vision part loaded and a template that renders images.",
+    "parts": "Have the server join a message's parts before the template, or use a template that reads parts.",
+}
+
+
+def fix_for(run: ProbeRun, code: str, case: str = "") -> str:
+    """`case` picks a narrower cure, where the engine or `_CASES` has one."""
+    family, thinking, api = run.family, run.expected.thinking, run.server.api
+    key = case if case in _CASES else code
     reasoning_parser, *_ = *family.parsers("reasoning", run.server.engine), "NAME"
     tool_parser, *_ = *family.parsers("tools", run.server.engine), "NAME"
     expected = json.dumps(family.off if thinking == "off" else family.on)
     seen = json.dumps(family.on if thinking == "on" else family.off)
     values = {"reasoning_parser": reasoning_parser, "tool_parser": tool_parser, "thinking": thinking}
-    fix = run.server.api.fixes.get(code, ADVICE[code].fix).format(
+    fix = api.fixes.get(key, _CASES.get(key) or ADVICE[code].fix).format(
         match=f"Use the reasoning parser that matches the model (--reasoning-parser {reasoning_parser})",
         as_expected=f"'{expected}'",
         as_seen=f"'{seen}'",
@@ -162,23 +215,28 @@ def fix_for(run: ProbeRun, code: str) -> str:
     if running is not None and "--reasoning-parser" in fix:
         fix += f" It now runs with {running or 'no reasoning parser'}."
     values |= {"expected": expected, "seen": seen, "seen_state": "on" if thinking == "on" else "off"}
-    settings = [setting.format(**values) for setting in run.server.api.settings.get(code, ())]
+    settings = [setting.format(**values) for setting in api.settings.get(key, ())]
     return f"{fix} For a recipe, that is {as_settings(*settings)}." if settings else fix
+
+
+def message_of(run: ProbeRun, fault: Fault) -> str:
+    message = " ".join(clip(fault.message, run.redact, 400).split())
+    if not message.endswith(".") and (fault.said or not fault.reply or not fault.reply.failure):
+        message += f": {json.dumps(clip(fault.said.strip(), run.redact, 150), ensure_ascii=False)}"
+    route = route_at(fault.reply.path if fault.reply else "")
+    return message if route is CHAT or fault.code == "route_missing" else f"On {route}: {message}"
 
 
 def finding_for(run: ProbeRun, fault: Fault, severity: Severity, probe: str) -> Finding:
     advice, redact, client = ADVICE[fault.code], run.redact, run.client
-    message = " ".join(clip(fault.message, redact, 400).split())
-    if not message.endswith(".") and (fault.said or not fault.reply or not fault.reply.failure):
-        message += f": {json.dumps(clip(fault.said.strip(), redact, 150), ensure_ascii=False)}"
     with_key = bool(client.api_key) and fault.code not in ("key_not_enforced", "route_without_key")
     return Finding(
         code=fault.code,
         severity=severity,
         probe=probe,
-        message=message,
+        message=message_of(run, fault),
         meaning=advice.meaning,
         look_alike=advice.look_alike,
-        fix=clip(fault.fix or fix_for(run, fault.code), redact),
+        fix=clip(fault.fix or fix_for(run, fault.code, fault.cause), redact),
         curl=redact(curl(client.url, fault.reply, with_key=with_key)) if fault.reply else "",
     )

@@ -17,6 +17,7 @@ import httpx
 from orchestrator import __version__
 from orchestrator.errors import OrchestrateError, Refusal
 from orchestrator.readiness.reply import Reply
+from orchestrator.readiness.routes import route_at
 from orchestrator.readiness.wire import read_body
 
 TICK = 0.05
@@ -41,7 +42,7 @@ def base_url(pasted: str) -> str:
         raise Refusal("That is not a server's address.", fix, code="bad_url")
     if "@" in parts.netloc:
         raise Refusal("The address holds a credential.", "Put the key in ORCHESTRATE_API_KEY.", code="bad_url")
-    route = r"(/v1)?(/chat/completions|/completions|/embeddings|/rerank|/models|/health)?$"
+    route = r"(/v1)?(/chat/completions|/completions|/messages|/responses|/embeddings|/rerank|/models|/health)?$"
     return f"{parts.scheme}://{parts.netloc}{re.sub(route, '', parts.path.rstrip('/'), count=1)}"
 
 
@@ -71,10 +72,12 @@ def _http(*, tls: bool, proxied: bool) -> httpx.Client:
 class Call:
     """One request under way."""
 
+    reply_type = Reply
+
     def __init__(
         self, url: str, path: str, body: dict[str, Any] | None, api_key: str | None, connect_timeout: float
     ) -> None:
-        self.reply = Reply(path, body)
+        self.reply = self.reply_type(path, body)
         self.done = threading.Event()
         self.started = self.last_token = time.monotonic()
         self._socket: socket.socket | None = None
@@ -119,7 +122,7 @@ class Call:
                 "GET" if reply.request is None else "POST",
                 url,
                 content=None if reply.request is None else json.dumps(reply.request),
-                headers={"Content-Type": "application/json"}
+                headers={"Content-Type": "application/json", **route_at(reply.path).headers}
                 | ({"Authorization": f"Bearer {api_key}"} if api_key else {}),
                 timeout=httpx.Timeout(None, connect=connect_timeout),
                 extensions={"trace": self._trace},

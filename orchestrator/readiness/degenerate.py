@@ -48,3 +48,10 @@ def word_salad(text: str) -> bool:
     if len(words) < 30 or sum(map(len, words)) < len(sample) / 3:
         return False
     return sum(word in _COMMON for word in words) < len(words) / 20
+
+
+def one_sign(text: str) -> bool:
+    """Whether the text is little but one mark, as it is when every logit is NaN and the first token wins."""
+    marks = "".join(text[:WINDOW].split())
+    mark, count = next(iter(Counter(marks).most_common(1)), ("a", 0))
+    return not mark.isalnum() and count >= max(12, 0.9 * len(marks))

@@ -4,10 +4,21 @@ from typing import Any, Literal
 
 from orchestrator.config.ready import Capability, Ready, Task
 from orchestrator.config.recipe import Recipe
+from orchestrator.model import Value
 from orchestrator.readiness.reply import parse_json
+from orchestrator.readiness.routes import ROUTES, Route
+from orchestrator.results import Outputs
 
 _SCHEMA_FLAGS = ("structured-outputs-config", "guided-decoding-backend", "grammar-backend")
 _SWITCH_KEYS = ("enable_thinking", "thinking")
+
+
+class Earlier(Value):
+    """What the last good rollout of the same model recorded."""
+
+    rollout: int
+    outputs: Outputs
+    diff_command: str
 
 
 class Expectations(Ready):
@@ -24,9 +35,20 @@ class Expectations(Ready):
     """Its first request may have to wait while kernels compile."""
     server_reasoning_budget: int | None = None
     """A cap on thinking that the server's own flags set."""
+    of_a_deployment: bool = False
+    """Adds what costs little and only warns: the short agent probes, and token probabilities."""
+    unattended: bool = False
+    """Nobody is watching, so no probe runs that could kill the server."""
+    only_answers: bool = False
+    earlier: Earlier | None = None
 
     def requires(self, capability: str) -> bool:
-        return capability in (self.require or ())
+        required = self.require or ()
+        return capability in required or (capability == "tools" and "agents" in required)
+
+    @property
+    def required_routes(self) -> list[Route]:
+        return [route for route in ROUTES if self.requires(route.capability)]
 
 
 def expectations_for(recipe: Recipe, served_name: str | None, *, just_launched: bool = False) -> Expectations:
@@ -48,6 +70,7 @@ def expectations_for(recipe: Recipe, served_name: str | None, *, just_launched: 
         weights=recipe.model,
         engine=recipe.engine if api else "",
         key_required=True,
+        of_a_deployment=True,
         just_launched=just_launched,
         server_reasoning_budget=int(cap) or None if cap.isdecimal() else None,
     )

@@ -8,6 +8,8 @@ class Question(NamedTuple):
     text: str
     answers: tuple[str, ...] = ()
     """A right reply holds any one of these."""
+    brief: bool = False
+    """A right reply is a line of English, as it is to the known questions."""
 
     def answered_in(self, reply: str) -> bool:
         # "9" is in "9." and in "9.0", but not in "19" or in "9.5".
@@ -21,13 +23,14 @@ OTHER_SUM = Question("What is 2 + 2? Answer with the number only.", ("4", "four"
 KNOWN = (SUM, CAPITAL, OTHER_SUM)
 
 # Sent with CAPITAL, which mentions neither JSON nor the seal, so only a grammar can produce a match.
+# The seal comes first: a model that has given its answer wants to close the object, and writes blanks instead.
 SCHEMA: dict[str, Any] = {
     "type": "object",
     "properties": {
-        "city": {"type": "string", "enum": ["Paris", "Rome"]},
         "seal": {"type": "string", "const": "plover-73"},
+        "city": {"type": "string", "enum": ["Paris", "Rome"]},
     },
-    "required": ["city", "seal"],
+    "required": ["seal", "city"],
     "additionalProperties": False,
 }
 

@@ -3,7 +3,8 @@
 import re
 from dataclasses import replace
 
-from orchestrator.readiness.degenerate import loop_period, noise, word_salad
+from orchestrator.readiness.degenerate import loop_period, noise, one_sign, word_salad
+from orchestrator.readiness.fault import Fault
 from orchestrator.readiness.markers import (
     CLOSER,
     OPENER,
@@ -15,28 +16,24 @@ from orchestrator.readiness.markers import (
 )
 from orchestrator.readiness.questions import KNOWN, Question
 from orchestrator.readiness.reply import Reply
-from orchestrator.readiness.run import ProbeRun, Request
+from orchestrator.readiness.routes import CHAT
+from orchestrator.readiness.run import ProbeRun, Query
 
 # Markers, channel headers and the end token are generated but never returned.
 UNSEEN_TOKENS = 24
 # An empty thinking block still counts its markers and line breaks.
 EMPTY_BLOCK_TOKENS = 8
-SHORT_LOOP = 24
+SHORT_LOOP, ONE_WORD = 24, 8
 RUNAWAY_BLANKS = 16
+_SPENT_FIX = "Raise the MAX of --budget or `ready.budget` for more tokens, and the timeout for more time."
 _UNPARSED = re.compile(r"Failed to parse input at pos \d+: (.*)", re.DOTALL)
-
-
-class Fault(Exception):
-    """What a reply shows. `said` is the server's own text, which is redacted and clipped before it is quoted."""
-
-    def __init__(self, code: str, message: str, reply: Reply | None = None, said: str = "", fix: str = "") -> None:
-        super().__init__(message)
-        self.code, self.message, self.reply, self.said, self.fix = code, message, reply, said, fix
 
 
 def transport_fault(reply: Reply) -> Fault | None:
     if reply.failure is None:
         return None
+    if reply.failure == "spent":
+        return Fault("budget_exhausted", reply.error, reply, fix=_SPENT_FIX)
     code = {"unreachable": "unreachable", "silent": "generation_hung", "busy": "server_busy"}.get(reply.failure)
     if reply.status in (401, 403):
         code = "unauthorized"
@@ -47,7 +44,7 @@ def transport_fault(reply: Reply) -> Fault | None:
     return Fault(code or "server_error", reply.error, reply)
 
 
-def whitespace_runaway(request: Request, reply: Reply) -> Fault | None:
+def whitespace_runaway(request: Query, reply: Reply) -> Fault | None:
     """A JSON grammar allows blanks without end, and a model that may not write what it wants takes them."""
     field, text = ("answer", reply.content) if reply.spoke else ("reasoning field", reply.reasoning)
     written = text.rstrip()
@@ -60,22 +57,26 @@ def whitespace_runaway(request: Request, reply: Reply) -> Fault | None:
 
 def garbage(question: Question, reply: Reply) -> Fault | None:
     """Degenerate text that no amount of room would cure. Looping thoughts are left to `thoughts_loop`."""
-    answer = split_thoughts(reply.content)[1]
+    answer, brief = split_thoughts(reply.content)[1], question in KNOWN or question.brief
     for name, text in ("answer", reply.content), ("reasoning", reply.reasoning):
-        # Another question might call for several scripts.
-        if (question in KNOWN or "\ufffd" in text) and (what := noise(text)):
+        if one_sign(text):
+            return Fault("garbage_output", f"The {name} is one sign over and over", reply, text)
+        # Another question might call for several scripts, and one in another script for bytes that a model gets wrong.
+        if (brief or ("\ufffd" in text and question.text.isascii())) and (what := noise(text)):
             return Fault("garbage_output", f"The {name} {what}", reply, text)
-    if not (reply.spoke or reply.ran_out) and thoughts_stutter(reply):
-        return Fault("garbage_output", "The reasoning repeats itself over and over", reply, reply.reasoning[-200:])
+    if not reply.spoke and (question.brief or not reply.ran_out) and thoughts_stutter(reply):
+        message, words = "The reasoning repeats itself over and over", (loop_period(_thoughts(reply)) or 0) > ONE_WORD
+        return Fault("garbage_output", message, reply, reply.reasoning[-200:], may_be_the_model=words)
     if reply.ran_out and _may_be_thoughts(reply) and not thoughts_stutter(reply):
         return None
     # A weak model may answer and then repeat a sentence for ever. Broken arithmetic repeats a token or two.
-    missed = question in KNOWN and not question.answered_in(answer)
-    period = loop_period(answer if reply.ran_out else answer.rstrip(), at_least=16 if missed else 60)
-    rambles = period and period > SHORT_LOOP and (question.answered_in(answer) or not question.answers)
-    if period and not rambles and (reply.ran_out or question in KNOWN):
-        return Fault("garbage_output", "The answer repeats itself over and over", reply, answer[-200:])
-    if question in KNOWN and word_salad(answer) and (reply.ran_out or missed):
+    missed = brief and not question.answered_in(answer)
+    period = loop_period(answer if reply.ran_out else answer.rstrip(), at_least=16 if missed else 60) or 0
+    rambles = period > SHORT_LOOP and (question.brief or question.answered_in(answer) or not question.answers)
+    if period and not rambles and (reply.ran_out or brief):
+        message = "The answer repeats itself over and over"
+        return Fault("garbage_output", message, reply, answer[-200:], may_be_the_model=period > ONE_WORD)
+    if brief and word_salad(answer) and (reply.ran_out or missed):
         return Fault("garbage_output", "The answer is a string of unrelated words", reply, answer)
     return None
 
@@ -112,12 +113,12 @@ def thoughts_stutter(reply: Reply) -> bool:
     return 0 < (loop_period(_thoughts(reply)) or 0) <= SHORT_LOOP
 
 
-def starved(request: Request, reply: Reply, *, roomy: bool) -> bool:
+def starved(request: Query, reply: Reply, *, roomy: bool) -> bool:
     """Whether the budget ended before an answer. Given plenty of room, a rambler that has answered is not starved."""
     if not reply.ran_out:
         return False
     thoughts, answer = split_thoughts(reply.content)
-    if "tools" in request.extra:
+    if request.conversation or "tools" in request.extra:
         answered = bool(reply.calls or answer.strip()) and not TOOL_MARKUP.search(answer)
     else:
         answered = "response_format" not in request.extra and request.question.answered_in(answer)
@@ -127,7 +128,7 @@ def starved(request: Request, reply: Reply, *, roomy: bool) -> bool:
     return not past_thinking and (talks_to_itself(answer) or not roomy)
 
 
-def misrouting(run: ProbeRun, request: Request, reply: Reply) -> Fault | None:
+def misrouting(run: ProbeRun, request: Query, reply: Reply) -> Fault | None:
     """Text in the wrong field, or in none."""
     if marker := CLOSER.search(reply.content) or OPENER.search(reply.content):
         return Fault("reasoning_leaked", f"Thoughts arrived in `content`, marked by {marker[0]}", reply, reply.content)
@@ -135,20 +136,23 @@ def misrouting(run: ProbeRun, request: Request, reply: Reply) -> Fault | None:
         return Fault(
             "reasoning_leaked", f"Thoughts arrived in `content`, with no marker ({sign})", reply, reply.content
         )
+    if request.conversation and not reply.spoke and (reply.flaws or reply.finish_reason == "tool_calls"):
+        return None  # A call has gone missing, which has a name of its own.
     if not reply.spoke and reply.thought:
         tail = reply.reasoning.strip()[-150:]
         concluded = request.question.answered_in(tail) or tail.endswith(("}", ">")) or CLOSER.search(reply.reasoning)
         if concluded or len(reply.reasoning) < 400:
             return Fault("answer_in_reasoning", "`content` is empty, and the reasoning field ends with", reply, tail)
         return Fault("reasoning_unfinished", "The model stopped in mid-thought, with budget to spare", reply, tail)
-    if missing := _unreturned_tokens(run, reply):
+    # The other routes may keep thoughts to themselves.
+    if (request.route is CHAT or not reply.spoke) and (missing := _unreturned_tokens(run, reply)):
         raw = run.server.detokenize(reply.token_ids)
         message = f"About {missing} of {reply.completion_tokens} generated tokens came back in no field"
         return Fault("reasoning_dropped", message + (". The raw generation was" if raw else "."), reply, raw)
     return None if reply.spoke else Fault("wrong_answer", "The reply is empty.", reply)
 
 
-def _unmarked_thoughts(run: ProbeRun, request: Request, reply: Reply) -> str | None:
+def _unmarked_thoughts(run: ProbeRun, request: Query, reply: Reply) -> str | None:
     text = reply.content.strip()
     if reply.thought or len(text) < 50 or text.startswith(("{", "```")):
         return None

@@ -4,9 +4,10 @@ import json
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-Failure = Literal["unreachable", "silent", "busy", "broken", "status"]
+Failure = Literal["unreachable", "silent", "busy", "broken", "status", "refused", "spent"]
+"""`refused` is an error under HTTP 200, and `spent` the end of the whole run's budget."""
 KEPT_OF_AN_ERROR = 4000
-_REASONING_FIELDS = ("reasoning", "reasoning_content", "reasoning_text", "thinking")
+_BUDGET_KEYS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 
 
 @dataclass
@@ -22,7 +23,11 @@ class Reply:
     content: str = ""
     reasoning: str = ""
     calls: dict[int, dict[str, str]] = field(default_factory=dict)
+    flaws: list[tuple[str, str]] = field(default_factory=list)
+    """What was wrong with the way in which calls arrived, each with its finding's code."""
+    signature: str = ""
     finish_reason: str | None = None
+    """In the words of chat completions, on every route."""
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
     reasoning_tokens: int | None = None
@@ -36,7 +41,7 @@ class Reply:
     @property
     def budget(self) -> int:
         """The tokens that the request asked to have generated; 0 for any other request."""
-        return count_at(self.request, "max_tokens") or count_at(self.request, "max_completion_tokens") or 0
+        return next(filter(None, (count_at(self.request, key) for key in _BUDGET_KEYS)), 0)
 
     @property
     def thought(self) -> bool:
@@ -50,6 +55,12 @@ class Reply:
     def ran_out(self) -> bool:
         spent = not self.spoke and 0 < self.budget <= self.tokens  # Not every server says `length`.
         return spent or self.finish_reason in ("length", "repetition")
+
+    @property
+    def was_turned_down(self) -> bool:
+        """The server is there, and would not start on this request. A template that raises may give any of these."""
+        in_stream = self.failure == "refused" and not self.pieces
+        return (self.status in (400, 422, 500, 501) or in_stream) and "EngineCore" not in self.error
 
     @property
     def tokens(self) -> int:
@@ -68,48 +79,18 @@ class Reply:
     def fail_as_endless(self) -> None:
         self.fail("broken", f"The stream did not end: it passed {self.pieces} tokens, with max_tokens {self.budget}.")
 
-    def absorb(self, document: Any) -> bool:
-        """Add a whole reply or one event of a stream, and say whether it carried a token."""
-        if dig(document, "error") or dig(document, "object") == "error":
-            self.fail("broken", f"The reply carried an error under HTTP 200: {error_text(document)}")
-            return False
-        self.model = text_at(document, "model") or self.model
-        if usage := dig(document, "usage"):
-            self.prompt_tokens = count_at(usage, "prompt_tokens")
-            self.completion_tokens = count_at(usage, "completion_tokens")
-            counts = (
-                count_at(usage, "completion_tokens_details", "reasoning_tokens"),
-                count_at(usage, "reasoning_tokens"),
-            )
-            self.reasoning_tokens = max((count for count in counts if count is not None), default=None)
-        choice = dig(document, "choices", 0)
-        if count_at(choice, "index"):
-            return False
-        self.finish_reason = text_at(choice, "finish_reason") or self.finish_reason
-        self.token_ids += [token for token in list_at(choice, "token_ids") if isinstance(token, int)]
-        message = dig(choice, "delta") or (None if self.pieces else dig(choice, "message"))
-        content = text_at(message, "content")
-        reasoning = next(filter(None, (text_at(message, name) for name in _REASONING_FIELDS)), "")
-        for part in list_at(message, "content"):
-            content += text_at(part, "text")
-            reasoning += text_at(part, "thinking") + "".join(
-                text_at(inner, "text") for inner in list_at(part, "thinking")
-            )
+    def add(self, content: str, reasoning: str, *, of_a_call: bool = False) -> None:
+        """One event's text."""
         self.content += content
         self.reasoning += reasoning
-        calls = list_at(message, "tool_calls")
-        for position, call in enumerate(calls):
-            self._absorb_call(count_at(call, "index") or position, dig(call, "function"))
-        carried = bool(content or reasoning or calls)
-        self.pieces += carried
-        return carried
+        self.pieces += bool(content or reasoning or of_a_call)
 
-    def _absorb_call(self, index: int, function: Any) -> None:
-        call = self.calls.setdefault(index, {"name": "", "arguments": ""})
-        if (name := text_at(function, "name")) != call["name"]:
-            call["name"] += name
-        arguments = dig(function, "arguments")
-        call["arguments"] += json.dumps(arguments) if isinstance(arguments, dict) else text_at(function, "arguments")
+    def after_event(self, document: Any, *, carried_text: bool) -> None:
+        """For a subclass that times the stream."""
+
+    def flaw(self, what: str, code: str = "tool_call_malformed") -> None:
+        if (code, what) not in self.flaws:
+            self.flaws.append((code, what))
 
 
 def parse_json(text: str | bytes) -> Any:

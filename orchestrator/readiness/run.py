@@ -7,26 +7,32 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from orchestrator.config.ready import Budget
+from orchestrator.config.ready import MOST_BUDGET, Budget
 from orchestrator.engines.families import Family, family_of
 from orchestrator.readiness.client import Call, Client
+from orchestrator.readiness.conversation import Conversation, Turn
 from orchestrator.readiness.degenerate import loop_period
 from orchestrator.readiness.expectations import Expectations
+from orchestrator.readiness.ledger import Ledger
 from orchestrator.readiness.questions import KNOWN, Question
 from orchestrator.readiness.reply import Reply, dig
+from orchestrator.readiness.routes import CHAT, Route
 from orchestrator.readiness.server import Server
+from orchestrator.results import Outputs
+from orchestrator.text import duration
 
 T = TypeVar("T")
 BUSY_TIMEOUTS, SHORTEST_BUSY_WAIT = 10, 60
 FIRST_REQUEST_TIMEOUTS = 5
 SLOWEST_DECODING = 5
 TERSE = 16
+RUN_TIMEOUTS, SHORTEST_RUN = 15, 600
 LOOPING_THOUGHTS_SECONDS = 120
 _FULL = re.compile("queue|overload|busy|capacity|too many|slot|try again|retry", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
-class Request:
+class Query:
     question: Question
     thinking: bool | None = None
     """None leaves it to the server."""
@@ -35,6 +41,9 @@ class Request:
     max_tokens: int | None = None
     patience: float = 0
     """Seconds of silence to allow beyond the timeout."""
+    conversation: Conversation | None = None
+    """What is sent, where that is more than the question."""
+    route: Route = CHAT
 
 
 @dataclass
@@ -59,10 +68,16 @@ class ProbeRun:
         """The known questions that this model gets right."""
         self.answers: dict[tuple[Question, bool | None], Reply] = {}
         """Settled replies to plain requests, by question and thinking."""
-        self.misrouted: set[tuple[str, bool | None]] = set()
-        """Confirmed routing faults, by what was seen and thinking, so that later probes need not confirm them again."""
+        self.ledger = Ledger()
+        self.calls_tools = False
+        self.open_routes: set[Route] = set()
+        """Those that have taken a first question."""
+        self.outputs: Outputs | None = None
         self.hiccups = 0
         self.replies: list[Reply] = []
+        self.most_tokens = max(self.budget.most, MOST_BUDGET) * (2 + len(expected.required_routes))
+        self.most_seconds = max(RUN_TIMEOUTS * expected.token_timeout, SHORTEST_RUN)
+        self._deadline = time.monotonic() + self.most_seconds
         self._last_progress = 0.0
         self._excused: dict[Call, float] = {}
 
@@ -78,21 +93,34 @@ class ProbeRun:
     def thinks(self, thinking: bool | None) -> bool:
         return any(reply.thought for (_, asked), reply in list(self.answers.items()) if asked is thinking)
 
-    def body(self, request: Request) -> dict[str, Any]:
+    @property
+    def tokens(self) -> int:
+        return sum(reply.tokens for reply in self.replies.copy())
+
+    @property
+    def longest_reply(self) -> int:
+        """Of those that were streamed to their end."""
+        ended = (reply for reply in self.replies.copy() if not (reply.failure or reply.ran_out))
+        return max((reply.tokens for reply in ended if dig(reply.request, "stream")), default=0)
+
+    def body(self, request: Query) -> dict[str, Any]:
+        route, conversation = request.route, request.conversation
         body: dict[str, Any] = {"model": self.server.model} if self.server.model else {}
-        body["messages"] = [{"role": "user", "content": request.question.text}]
-        body[self.dialect.budget_key] = request.max_tokens
+        body |= route.body(conversation or Conversation("a question", (Turn("user", request.question.text),)))
+        body[self.dialect.budget_key if route is CHAT else route.budget_key] = request.max_tokens
         if request.thinking is not None:
             body["chat_template_kwargs"] = dict(self.family.on if request.thinking else self.family.off)
         if request.stream and self.dialect.stream:
             body["stream"] = True
-            if self.dialect.usage:
+            if self.dialect.usage and route is CHAT:
                 body["stream_options"] = {"include_usage": True}
         return body | dict(request.extra)
 
     def send(self, path: str, body: dict[str, Any], patience: float = 0) -> Reply:
         """One exchange. It waits for as long as tokens arrive, and for a good while if the server is busy."""
         timeout = self.expected.token_timeout
+        if self.tokens > self.most_tokens or time.monotonic() > self._deadline:
+            return self._spent(Reply(path, body))
         give_up, pause = time.monotonic() + max(BUSY_TIMEOUTS * timeout, SHORTEST_BUSY_WAIT), 0.2
         while True:
             reply = self._wait(self.client.start(path, body, timeout), patience)
@@ -104,6 +132,11 @@ class ProbeRun:
             self.client.cancelled.wait(pause)
             pause = min(2 * pause, 5)
         self.replies.append(reply)
+        return reply
+
+    def _spent(self, reply: Reply) -> Reply:
+        what = f"{self.most_tokens} tokens" if self.tokens > self.most_tokens else duration(self.most_seconds)
+        reply.fail("spent", f"The probes have used all of their {what}, so there is no verdict.")
         return reply
 
     def _unstreamed_seconds(self, call: Call) -> float:
@@ -133,6 +166,8 @@ class ProbeRun:
         try:
             while not self.client.finished(call):
                 now = time.monotonic()
+                if now > self._deadline:
+                    return self._spent(call.abandon())
                 if call.reply.pieces:
                     self._excused[call] = call.last_token
                 if now > max(call.started + timeout, checked + 0.5):

@@ -68,14 +68,12 @@ class Server:
                 measures += [[dig(entry, field) for field in load.fields] for entry in entries]
         return hashlib.sha256(ascii(measures).encode()).hexdigest()[:16] if measures else None
 
-    def rendered(self, request: dict[str, Any]) -> str:
-        """The prompt after the chat template."""
-        body: dict[str, Any] = {
-            key: request[key] for key in ("model", "messages", "chat_template_kwargs") if key in request
-        }
+    def rendered(self, request: dict[str, Any], tail: int | None = 24) -> str:
+        """The prompt after the chat template, or at least its last `tail` tokens."""
+        body = {key: request[key] for key in request.keys() & {"model", "messages", "tools", "chat_template_kwargs"}}
         if self.api.template_route:
             return text_at(self._read(self.api.template_route, body), "prompt")
-        return self.detokenize(self._tokenize(body)[-24:])
+        return self.detokenize(self._tokenize(body)[-(tail or 0) :])
 
     def _tokenize(self, body: dict[str, Any]) -> list[int]:
         return list_at(self._read("/tokenize", body), "tokens") if self.api.tokenize_field else []

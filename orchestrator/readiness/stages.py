@@ -7,14 +7,17 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
+from orchestrator.readiness.agents import heavy, play
 from orchestrator.readiness.client import Cancelled, Client, base_url
+from orchestrator.readiness.clients import standings
 from orchestrator.readiness.expectations import Expectations
 from orchestrator.readiness.probe import Probe
-from orchestrator.readiness.probes import answers, identity, own, pooling, schema, stream, thinking, tools
+from orchestrator.readiness.probes import answers, drift, identity, own, pooling, schema, stream, thinking, tools
 from orchestrator.readiness.pulse import may_serve_another_task
+from orchestrator.readiness.routes import ROUTES
 from orchestrator.readiness.run import ProbeRun, together
 from orchestrator.readiness.transcript import clip
-from orchestrator.readiness.verdict import distil, verdict_of
+from orchestrator.readiness.verdict import distil, verdict_of, with_one_cause
 from orchestrator.results import Readiness
 from orchestrator.text import Redactor
 
@@ -46,7 +49,7 @@ def run_probes(
     with suppress(Cancelled):
         stages.all()
     probes = tuple(probe.result() for probe in stages.probes)
-    findings = distil(finding for probe in stages.probes for finding in probe.findings)
+    findings = with_one_cause(distil((finding for probe in stages.probes for finding in probe.findings), run.ledger))
     sound = [reply for reply in run.replies if not reply.failure]
     waits = [reply.first_token for reply in sound[:3] if reply.first_token is not None]
     longest = max(sound, key=lambda reply: reply.pieces, default=None)
@@ -55,12 +58,14 @@ def run_probes(
         url=run.redact(run.client.url),
         model=clip(run.server.model, run.redact),
         engine=run.server.engine,
-        findings=findings,
+        findings=tuple(findings),
         probes=probes,
+        clients=standings(stages.probes, run.server.context),
+        outputs=run.outputs,
         first_token_seconds=statistics.median(waits) if waits else None,
         tokens_per_second=longest.tokens_per_second if longest else None,
         requests=len(run.replies),
-        completion_tokens=sum(reply.tokens for reply in run.replies),
+        completion_tokens=run.tokens,
         seconds=time.monotonic() - started,
     )
 
@@ -72,10 +77,14 @@ def _stages(run: ProbeRun, task: str | None) -> list[Stage]:
         return [(Probe(run, name, required=required), check) for name, check, wanted, required in entries if wanted]
 
     key = ("key", partial(identity.key, task=task), run.client.api_key, expected.key_required)
+    first = stage((task, _POOLING[task], True, True) if task in _POOLING else ("answers", answers.answers, True, True))
+    if expected.only_answers:
+        return [first]
     if task in _POOLING:
-        return [stage((task, _POOLING[task], True, True)), stage(key)]
+        return [first, stage(key)]
+    required, risky = expected.required_routes, not expected.unattended
     return [
-        stage(("answers", answers.answers, True, True)),
+        first,
         stage(
             ("concurrent", answers.concurrent, True, True),
             ("thinking", thinking.default, True, True),
@@ -85,14 +94,29 @@ def _stages(run: ProbeRun, task: str | None) -> list[Stage]:
         stage(
             ("stream", stream.stream, True, True),
             ("schema", schema.schema, True, expected.requires("schema")),
+            ("hidden_thoughts", schema.hidden_thoughts, expected.requires("agents"), False),
             ("tools", tools.tools, True, expected.requires("tools")),
             ("reasoning_budget", thinking.cap, expected.reasoning_budget or expected.server_reasoning_budget, True),
             ("sampling", own.sampling, expected.sampling, True),
             ("own_schemas", schema.own_schemas, expected.schemas, True),
             ("questions", own.questions, expected.questions, True),
         ),
+        stage(
+            *(
+                (
+                    route.capability,
+                    partial(play.agents, route=route),
+                    route in required or expected.of_a_deployment,
+                    route in required,
+                )
+                for route in ROUTES
+            )
+        ),
+        stage(("drift", drift.drift, expected.of_a_deployment, False)),
         stage(("speed", own.speed, expected.min_tokens_per_second or expected.max_first_token, True)),
         stage(("long_prompt", own.long_prompt, expected.long_prompt, True)),
+        *(stage((f"{one.capability}_long", partial(heavy.long_prompts, route=one), risky, True)) for one in required),
+        stage(("images", heavy.images, risky and expected.requires("images"), True)),
     ]
 
 
@@ -102,6 +126,7 @@ class _Stages:
         first: Stage = [(Probe(run, "identity"), identity.identity)]
         self.stages = [first, *_stages(run, run.expected.task)]
         self.survival: list[Probe] = []
+        self._ended: list[Probe] = []
 
     @property
     def probes(self) -> list[Probe]:
@@ -122,9 +147,14 @@ class _Stages:
                 return
 
     def _stage(self, stage: Stage) -> bool:
-        if stage:
-            self.progress(f"probing {', '.join(probe.name for probe, _ in stage)}")
-        return all(together(partial(probe.carry_out, check) for probe, check in stage))
+        def carry_out(probe: Probe, check: Check) -> bool:
+            reached_its_end = probe.carry_out(check)
+            self._ended.append(probe)
+            left = ", ".join(one.name for one in self.probes if one not in self._ended) or "none"
+            self.progress(f"{probe.name} {probe.outcome}; {self.run.tokens} tokens so far; left: {left}")
+            return reached_its_end
+
+        return all(together(partial(carry_out, probe, check) for probe, check in stage))
 
     def _another_task(self) -> bool:
         """A server that refuses to chat may be there to embed or to rerank. Says whether it has done so."""

@@ -7,6 +7,7 @@ from typing import Any
 
 from orchestrator.readiness.questions import FILLER
 from orchestrator.readiness.reply import Reply, dig
+from orchestrator.readiness.routes import route_at
 from orchestrator.results import Exchange
 
 KEY_VARIABLE = "ORCHESTRATE_API_KEY"
@@ -60,6 +61,7 @@ def curl(url: str, reply: Reply, *, with_key: bool) -> str:
     if reply.request is None:
         return " ".join(words)
     words.append("-H 'Content-Type: application/json'")
+    words += [f"-H '{name}: {value}'" for name, value in route_at(reply.path).headers.items()]
     body = json.dumps(reply.request)
     if (repeats := body.count(FILLER)) < 2:
         return " ".join([*words, "-d", shlex.quote(body)])

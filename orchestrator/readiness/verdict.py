@@ -3,8 +3,9 @@
 from collections.abc import Iterable, Sequence
 from typing import Literal
 
-from orchestrator.findings import SEVERITIES, Finding, errors_in
+from orchestrator.findings import SEVERITIES, Finding, Seen, errors_in
 from orchestrator.readiness.advice import ADVICE
+from orchestrator.readiness.ledger import Ledger
 from orchestrator.results import ProbeResult, Readiness
 
 _MISROUTED = ("reasoning_dropped", "answer_in_reasoning", "stream_mismatch")
@@ -22,16 +23,42 @@ _FATAL_IN: dict[str, tuple[str, ...]] = {
 }
 
 
-def distil(findings: Iterable[Finding]) -> tuple[Finding, ...]:
+def distil(findings: Iterable[Finding], ledger: Ledger) -> list[Finding]:
     """The gravest first, each fault once, and none that another explains."""
     codes = list(ADVICE)
     kept: dict[tuple[str, str], Finding] = {}
-    for finding in sorted(findings, key=lambda found: (SEVERITIES.index(found.severity), codes.index(found.code))):
+
+    def precedence(finding: Finding) -> tuple[int, int, bool, bool]:
+        # A fault that some replies are free of can still meet one question three times running.
+        return SEVERITIES.index(finding.severity), codes.index(finding.code), not _is_fatal(finding), not finding.seen
+
+    for finding in sorted(findings, key=precedence):
         # Two rejections are two causes, with two fixes.
-        key = finding.code, finding.probe if finding.code == "request_rejected" else ""
+        own = finding.probe if finding.code in ("request_rejected", "route_missing") else ""
         if not any((cause, "") in kept for cause in _EXPLAINED_BY.get(finding.code, ())):
-            kept.setdefault(key, finding)
-    return tuple(kept.values())
+            kept.setdefault((finding.code, ledger.causes.get(finding) or own), finding)
+    return [_counted(finding, ledger) for finding in kept.values()]
+
+
+def _counted(finding: Finding, ledger: Ledger) -> Finding:
+    if finding.seen:
+        seen = Seen(times=ledger.judged.count(finding.code), of=len(ledger.judged))
+        message = finding.message.replace("Only in some replies", f"In {seen.times} of {seen.of} replies")
+        return finding.model_copy(update={"seen": seen, "message": message})
+    if finding.code == "answer_in_reasoning" and len(cases := sorted(set(ledger.cases))) > 1:
+        return finding.model_copy(update={"message": f"{finding.message} Seen in: {'; '.join(cases)}."})
+    return finding
+
+
+def with_one_cause(findings: Sequence[Finding]) -> list[Finding]:
+    """Streams that leak and whole replies that hide their answer come of one parser, which misreads the template."""
+    faults = {finding.code: finding for finding in findings if finding.severity != "info"}
+    if not {"stream_mismatch", "answer_in_reasoning"} <= faults.keys():
+        return list(findings)
+    meaning = "The reasoning parser does not fit the chat template. That one cause misroutes both kinds of reply."
+    cure = {"meaning": meaning, "fix": faults["answer_in_reasoning"].fix}
+    both = faults["stream_mismatch"], faults["answer_in_reasoning"]
+    return [finding.model_copy(update=cure) if finding in both else finding for finding in findings]
 
 
 def verdict_of(
@@ -44,4 +71,8 @@ def verdict_of(
 
 def of_no_use(readiness: Readiness) -> bool:
     """Whether no client can be served, so that a restart, which is a second cold start, is worth its price."""
-    return any(finding.probe in _FATAL_IN.get(finding.code, ()) for finding in errors_in(readiness.findings))
+    return any(map(_is_fatal, errors_in(readiness.findings)))
+
+
+def _is_fatal(finding: Finding) -> bool:
+    return finding.probe in _FATAL_IN.get(finding.code, ()) and not finding.seen

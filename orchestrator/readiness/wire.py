@@ -2,14 +2,17 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
+from typing import Any
 
 from orchestrator.readiness.degenerate import loop_period
 from orchestrator.readiness.reply import Reply, dig, error_text, parse_json
+from orchestrator.readiness.routes import route_at
 from orchestrator.text import MIB
 
 MOST_BYTES = 8 * MIB
 # Some servers do not count thoughts against `max_tokens`.
 MOST_EXTRA_TOKENS = 20_000
+COMPLETIONS = "/v1/completions"
 _EVENT_STARTS = (b"data:", b"event:", b"id:", b"retry:", b":")
 _ABORTS = ("abort", "error", "server_interrupted")
 
@@ -48,12 +51,17 @@ def _read_whole(reply: Reply, chunks: Iterable[bytes]) -> None:
     reply.document = text if document is None else document
     if not 200 <= (reply.status or 0) < 300:
         reply.fail("status", f"HTTP {reply.status}: {text if document is None else error_text(document)}")
-    elif reply.budget:
-        if document is not None:
-            reply.absorb(document)
-        if not isinstance(dig(document, "choices", 0, "message"), dict):
-            what = "valid JSON" if document is None else "a chat completion"
+    elif reply.budget and not _is_an_error(reply, document):
+        route = route_at(reply.path)
+        if not route.reader(reply).whole(document) and reply.path != COMPLETIONS:
+            what = "valid JSON" if document is None else route.reply_name
             reply.fail("broken", f"The reply is not {what}: {text or '(empty)'}")
+
+
+def _is_an_error(reply: Reply, document: Any) -> bool:
+    if found := bool(dig(document, "error") or "error" in (dig(document, "object"), dig(document, "type"))):
+        reply.fail("refused", f"The reply carried an error under HTTP 200: {error_text(document)}")
+    return found
 
 
 def _lines(chunks: Iterable[bytes]) -> Iterator[bytes]:
@@ -71,29 +79,31 @@ def _lines(chunks: Iterable[bytes]) -> Iterator[bytes]:
 
 
 def _read_events(reply: Reply, lines: Iterable[bytes], on_token: Callable[[], None]) -> None:
-    budget, kept = reply.budget, 0
+    budget, kept, reader, event_name = reply.budget, 0, route_at(reply.path).reader(reply), ""
     for line in lines:
         name, _, data = line.partition(b":")
-        data = data.strip()
-        if name not in (b"data", b"error") or not data:
+        text, pieces = data.strip().decode(errors="replace"), reply.pieces
+        event_name = text if name == b"event" else event_name
+        if name not in (b"data", b"error") or not text:
             continue
-        if data == b"[DONE]":
-            return
-        event = parse_json(data.decode(errors="replace"))
-        if event is None:
-            reply.fail("broken", f"The stream holds an event that is not valid JSON: {data.decode(errors='replace')}")
-        elif reply.absorb({"error": event} if name == b"error" else event):
+        if text == "[DONE]":
+            return reader.close(done=True)
+        if (event := parse_json(text)) is None:
+            reply.fail("broken", f"The stream holds an event that is not valid JSON: {text}")
+        elif not _is_an_error(reply, {"error": event} if name == b"error" else event):
+            reader.event(event_name, event)
+            reply.after_event(event, carried_text=reply.pieces > pieces)
+        if reply.pieces > pieces:
             on_token()
         kept += len(data)
         if kept > MOST_BYTES + 1024 * budget:
             raise TooLarge
         if reply.pieces > budget + MOST_EXTRA_TOKENS:
             reply.fail_as_endless()
-        if reply.failure:
-            return
+        if reply.failure or reader.ended:
+            return None
         # At 20 tokens a second, reading an obvious loop to the end of the budget would cost minutes.
         if reply.pieces % 64 == 63 and (loop_period(reply.content[-600:], at_least=600) or 99) <= 24:
             reply.finish_reason = "repetition"
-            return
-    if reply.finish_reason is None:
-        reply.fail("broken", "The stream ended early, with no finish_reason and no [DONE].")
+            return None
+    return reader.close(done=False)

@@ -9,7 +9,7 @@ from pydantic import model_validator
 from orchestrator.config.spec import Loading
 from orchestrator.findings import Finding
 from orchestrator.model import Value
-from orchestrator.results import Readiness
+from orchestrator.results import Readiness, Standing
 
 Trigger = Literal["up", "rollback", "restore", "boot", "repair", "check", "bench"]
 """`bench` is stored as `check`, which the first release can read."""
@@ -129,6 +129,8 @@ class Report(Value):
     loader: Loading | None = None
     wait: Wait | None = None
     readiness: Readiness | None = None
+    clients: dict[str, Standing] = {}
+    """Whether each known client can use it."""
     restores: tuple[Restore, ...] = ()
     next_step: str = ""
     """A command that the user may want now, such as `orchestrate rollback`."""

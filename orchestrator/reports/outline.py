@@ -1,7 +1,7 @@
 """What a report says and in which order, written once for every renderer."""
 
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
 
 from orchestrator.findings import Finding
@@ -21,7 +21,7 @@ from orchestrator.reports.blocks import (
     Verbatim,
 )
 from orchestrator.reports.speed import speed_blocks
-from orchestrator.results import Exchange, ProbeResult, Readiness
+from orchestrator.results import Exchange, ProbeResult, Readiness, Standing
 from orchestrator.text import duration, gib
 
 _TONES: dict[str, Tone] = {
@@ -48,6 +48,7 @@ def report_outline(report: Report, *, full: bool, benches: Sequence[Bench] = ())
     top: list[Block] = [
         Headline(badge(report.verdict), title, report.summary),
         *([Fields([("Endpoint", Verbatim(report.endpoint))])] if serving and report.endpoint else []),
+        *_clients(report.clients if serving else {}),
     ]
     if report.verdict == "ready" and not full:
         return [*top, *_warnings(report), f"`orchestrate report {report.number}` has the rest."]
@@ -66,6 +67,11 @@ def report_outline(report: Report, *, full: bool, benches: Sequence[Bench] = ())
     ]
 
 
+def _clients(clients: Mapping[str, Standing]) -> list[Block]:
+    said = (f"{name} {one.status}" + f" ({', '.join(one.codes)})" * bool(one.codes) for name, one in clients.items())
+    return [Fields([("Clients".ljust(len("Endpoint")), ", ".join(said))])] if clients else []
+
+
 def _warnings(report: Report) -> Iterator[Block]:
     for finding in report.findings:
         if finding.severity != "info":
@@ -78,6 +84,7 @@ def readiness_outline(readiness: Readiness, *, full: bool) -> list[Block]:
     title = f"{readiness.model} at {readiness.url}" if readiness.model else readiness.url
     return [
         Headline(badge(readiness.verdict), title + engine),
+        *_clients(readiness.clients),
         *_section("Findings", finding_items(readiness.findings)),
         *_probe_sections(readiness, full=full),
     ]

@@ -151,7 +151,7 @@ class Rollout:
                 failure = await_server(watch)
             if not failure:
                 fast_load.remember_what_died(prepared.context, self.record.number)
-                return probe_server(watch)
+                return probe_server(watch, self.record)
         may_retry = self.owns_ranks and not self._control.requested
         if not (may_retry and fast_load.may_be_the_loader(prepared.context, watch, failure)):
             return failure

@@ -37,6 +37,7 @@ def build_report(
         "summary": f"{summary} It began because {reason}." if reason else summary,
         "findings": tuple(ordered),
         "readiness": outcome.readiness,
+        "clients": outcome.readiness.clients if outcome.readiness else {},
     }
     if prepared:
         context, plan = prepared.context, prepared.assessment.plan

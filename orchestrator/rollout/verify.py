@@ -8,13 +8,15 @@ from dataclasses import dataclass
 from orchestrator import readiness
 from orchestrator.config.spec import Spec
 from orchestrator.diagnosis import diagnose
-from orchestrator.errors import OrchestrateError
+from orchestrator.errors import OrchestrateError, Refusal
 from orchestrator.findings import Finding, errors_in
 from orchestrator.nodes.parsers import number
 from orchestrator.planning.context import Context
 from orchestrator.planning.layout import served_name
 from orchestrator.planning.plan import Rank
+from orchestrator.records.events import Event
 from orchestrator.records.report import Verdict
+from orchestrator.records.store import Record, newest_first
 from orchestrator.results import Readiness
 from orchestrator.rollout.first_cause import in_order
 from orchestrator.rollout.vitals import Vitals, ranks_of, server_url, take_vitals
@@ -90,17 +92,37 @@ def _await_loaded_server(watch: Watch) -> Outcome | None:
     return Outcome("failed", [Finding(code="generation_hung", severity="error", node=node, message=message, fix=fix)])
 
 
-def probe_server(watch: Watch) -> Outcome:
+def _expectations(watch: Watch, record: Record) -> readiness.Expectations:
+    spec = watch.context.spec
+    expected = readiness.expectations_for(spec.recipe, served_name(spec), just_launched=watch.just_launched)
+    return expected.model_copy(update={"unattended": record.request().ends_an_outage, "earlier": _earlier(record)})
+
+
+def _earlier(record: Record) -> readiness.Earlier | None:
+    """Another image, flag or revision of one model is what may make it drift, so only its name must match."""
+    model = record.spec().recipe.model
+    for old in (old for old in newest_first() if old.number < record.number):
+        with suppress(Refusal):
+            if old.request().trigger == "check" or old.spec().recipe.model != model:
+                continue
+            report = old.report()
+            if report.verdict == "ready" and report.readiness and (outputs := report.readiness.outputs):
+                command = f"orchestrate diff {old.number} {record.number}"
+                return readiness.Earlier(rollout=old.number, outputs=outputs, diff_command=command)
+    return None
+
+
+def probe_server(watch: Watch, record: Record) -> Outcome:
     context, spec = watch.context, watch.context.spec
     watch.show_progress = False
     watch.journal.phase("probe")
     with server_url(spec, context.cluster) as url, _sampling_clocks(context, watch.ranks) as clocks:
         result = readiness.run_probes(
             url,
-            readiness.expectations_for(spec.recipe, served_name(spec), just_launched=watch.just_launched),
+            _expectations(watch, record),
             api_key=_key(context),
             redact=Redactor(context.secrets.values()),
-            progress=watch.journal.note,
+            progress=lambda line: watch.journal.emit(Event(kind="rank", subject="probes", stage="probing", text=line)),
             cancelled=watch.halt,
         )
     if watch.halt.is_set():

@@ -34,7 +34,7 @@ class OpenAI:
 def server(owner, monkeypatch):
     with simulate(key=KEY, model=MODEL) as owner.server:
         readiness = owner.server.probe(api_key=KEY)
-        monkeypatch.setattr(phases, "probe_server", lambda _: Outcome("ready", readiness=readiness))
+        monkeypatch.setattr(phases, "probe_server", lambda *_: Outcome("ready", readiness=readiness))
         owner.up(model=MODEL, port=owner.server.server_port, inventory={"api_key": "KEY"}, key=KEY)
         chat = owner.server.answer
         owner.server.answer = lambda path, body: chat(path, body and {"max_tokens": 99, **body})
@@ -85,7 +85,7 @@ def test_the_files(server):
     assert (opencode["options"]["apiKey"], opencode["models"][MODEL]["limit"]["context"]) == ("{env:KEY}", 32768)
     clients = {client["name"]: client for client in json.loads(connect("--json").stdout)["clients"]}
     assert clients["opencode"]["shell"] in done.stderr and variables(clients["codex"]["shell"])["KEY"] == KEY
-    assert [client["standing"] for client in clients.values()] == ["passed"] * 2 + ["untested"] * 2 + ["passed"] * 2
+    assert [client["standing"] for client in clients.values()] == ["works"] * 2 + ["untested"] * 3 + ["works"]
 
 
 @settings(max_examples=15, deadline=None)
@@ -114,16 +114,21 @@ def test_several_deployments_and_none(owner, monkeypatch):
 @pytest.mark.parametrize(
     ("behave", "broken"),
     [
-        (lambda asked, said: asked.tools and Said("<tool_call>{}</tool_call>"), ["claude-code", "codex", "opencode"]),
-        (lambda asked, said: asked.stream and error(400, "stream is not supported"), list(CLIENTS)[2:]),
+        (lambda asked, said: asked.tools and Said("<tool_call>{}</tool_call>"), ["opencode"]),
+        (
+            lambda asked, said: asked.stream and error(400, "stream is not supported"),
+            ["openai", "opencode", "open-webui"],
+        ),
         (lambda asked, said: error(500, "Dead."), list(CLIENTS)),
     ],
 )
 def test_a_fault_breaks_the_clients_that_depend_on_it(behave, broken):
     readiness = probed(behave)
-    assert [name for name, client in CLIENTS.items() if standing(client, "chat", readiness)[0] == "broken"] == broken
+    assert [
+        name for name, client in CLIENTS.items() if standing(client, "chat", readiness).status == "broken"
+    ] == broken
 
 
 def test_a_model_that_embeds_suits_only_some():
-    assert [standing(client, "embed", None)[0] for client in CLIENTS.values()] == ["untested"] * 2 + ["broken"] * 4
+    assert [standing(client, "embed", None).status for client in CLIENTS.values()] == ["untested"] * 2 + ["broken"] * 4
     assert "/v1/embeddings" in CLIENTS["curl"].settings(Target("http://node", "m", None, 1800, "embed")).text

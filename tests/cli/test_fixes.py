@@ -39,7 +39,8 @@ def test_the_setting_in_a_probes_fix_gives_the_flags_that_it_names(engine, code)
     command = json.loads(planned.stdout)["ranks"][0]["command"]
     for setting in settings_in(fix)[1::2]:
         flag, _, value = setting.replace("args.", "--", 1).partition("=")
-        words = {"": [], "true": [flag]}.get(value, [flag, value])
+        flag = flag.replace("--", "--no-") if value == "false" else flag
+        words = {"false": [flag], "": [], "true": [flag]}.get(value, [flag, value])
         assert flag in prose and " ".join(words) in " ".join(command).replace(f"{flag}=", f"{flag} ")
         assert value or flag not in command
 

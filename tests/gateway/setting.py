@@ -56,7 +56,7 @@ class Site:
             return result
 
         world.call = on_the_node
-        monkeypatch.setattr(phases, "probe_server", lambda on: (self.while_probing(), world.probe_server(on))[1])
+        monkeypatch.setattr(phases, "probe_server", lambda *on: (self.while_probing(), world.probe_server(*on))[1])
 
     def _at(self, port):
         return next(engine for engine in self.engines.values() if engine.port == port)

@@ -85,7 +85,7 @@ def test_the_gateway_does_not_call_itself_on_a_dead_models_port(site):
 def test_default_does_not_go_to_a_model_that_the_probes_found_to_embed(site, monkeypatch, verdict):
     site.engines["vectors"], answers = Engine(free_port()), []
     probed = Readiness.model_construct(probes=(ProbeResult.model_construct(name="embed"),))
-    monkeypatch.setattr(phases, "probe_server", lambda _: Outcome(verdict, [], probed))
+    monkeypatch.setattr(phases, "probe_server", lambda *_: Outcome(verdict, [], probed))
     build = phases.build_report
 
     def before_the_report(record, outcome, *rest):

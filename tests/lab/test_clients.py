@@ -27,7 +27,7 @@ def test_pasted_settings_work_and_a_swap_cuts_no_request(lab):
     up(lab, env={"LAB_KEY": "lab-key-27182"})
     found = run_json(lab, "connect", "curl")
     (curl,) = found["clients"]
-    assert curl["standing"] == "passed" and "27182" not in json.dumps(found)
+    assert curl["standing"] == "works" and "27182" not in json.dumps(found)
     script = f"{found['tunnel']} </dev/null >/dev/null & trap 'kill $!' EXIT\n"
     script += "until curl -so /dev/null 127.0.0.1:8000/health; do sleep 0.1; done\n" + curl["shell"]
     assert "Paris" in lab.controller.run(script, timeout=120).stdout

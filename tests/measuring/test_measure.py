@@ -15,6 +15,7 @@ from orchestrator.measuring import run
 from orchestrator.measuring.timing import Mark, TimedCall, TimedReply, speeds
 from orchestrator.measuring.workload import Workload
 from orchestrator.readiness.server import CHAT
+from orchestrator.readiness.wire import read_body
 from tests.config.support import cli
 from tests.measuring.engine import engine, prompt_tokens
 from tests.readiness.simulator import Raw, error
@@ -72,9 +73,10 @@ def test_tokens_are_counted_and_never_chunks(how, decoded):
 
 
 def test_an_event_without_tokens_is_no_first_token():
-    reply = TimedReply()
-    for usage in (None, {"prompt_tokens": 9, "completion_tokens": 0}):
-        reply.absorb({"choices": [{"delta": {"role": "assistant", "content": ""}}], "usage": usage})
+    reply, empty = TimedReply(status=200), {"choices": [{"delta": {"role": "assistant", "content": ""}}]}
+    usages = None, {"prompt_tokens": 9, "completion_tokens": 0}
+    read_body(reply, (f"data: {json.dumps(empty | {'usage': one})}\n".encode() for one in usages), lambda: None)
+    assert reply.prompt_tokens == 9
     assert reply.marks == []
 
 

@@ -13,7 +13,7 @@ THOUGHT = (
     "The user asks something simple. I will work it out, check it against the question, and then give a reply that "
     "is short and to the point, because that is what was asked for here and nothing more is needed from me."
 )
-SEALED = '{"city": "Paris", "seal": "plover-73"}'
+SEALED = '{"seal": "plover-73", "city": "Paris"}'
 CALL = {"name": "get_weather", "arguments": '{"city": "Oslo"}'}
 
 
@@ -128,7 +128,7 @@ class Simulator(ThreadingHTTPServer):
             name: "".join(text for to, text in pieces if to == name) or None
             for name in ("content", self.reasoning_field)
         }
-        message["tool_calls"] = [{"function": said.call}] if said.call else None
+        message["tool_calls"] = [{"id": "call_0", "function": said.call}] if said.call else None
         return Raw({"model": model, "choices": [{"message": message, "finish_reason": said.finish}], "usage": usage})
 
     def stream(self, pieces, said, model, usage):
@@ -138,7 +138,7 @@ class Simulator(ThreadingHTTPServer):
                 self.stopped.wait(said.pause)
             yield event({name: text})
         if said.call:
-            yield event({"tool_calls": [{"index": 0, "function": {"name": said.call["name"]}}]})
+            yield event({"tool_calls": [{"index": 0, "id": "call_0", "function": {"name": said.call["name"]}}]})
             for text in tokens(said.call["arguments"]):
                 yield event({"tool_calls": [{"index": 0, "function": {"arguments": text}}]})
         yield event(finish=said.finish)

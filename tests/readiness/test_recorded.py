@@ -11,7 +11,7 @@ from orchestrator.readiness.probe import Probe
 from orchestrator.readiness.probes.identity import identity
 from orchestrator.readiness.probes.tools import tools
 from orchestrator.readiness.questions import Question
-from orchestrator.readiness.run import ProbeRun, Request
+from orchestrator.readiness.run import ProbeRun, Query
 from tests.readiness.simulator import Raw, simulate
 
 REPLIES = Path(__file__).parent / "replies"
@@ -60,12 +60,12 @@ HEALTHY = ["vllm-0.32-healthy", "sglang-1.0-healthy", "llamacpp-b9222-healthy"]
     ],
 )
 def test_a_greeting(setup, thinking, expected, stream):
-    assert codes(replay(setup, lambda probe: probe.ask(Request(HELLO, thinking, stream=stream)).content)) == expected
+    assert codes(replay(setup, lambda probe: probe.ask(Query(HELLO, thinking, stream=stream)).content)) == expected
 
 
 def test_vllm_misroutes_only_whole_replies_when_template_and_parser_disagree():
     def greet(stream):
-        return lambda probe: probe.ask(Request(HELLO, stream=stream)).content
+        return lambda probe: probe.ask(Query(HELLO, stream=stream)).content
 
     assert codes(replay("vllm-0.32-template-off-parser-on", greet(True))) == []
     assert codes(replay("vllm-0.32-template-off-parser-on", greet(False))) == ["stream_mismatch", "answer_in_reasoning"]
@@ -73,7 +73,7 @@ def test_vllm_misroutes_only_whole_replies_when_template_and_parser_disagree():
 
 @pytest.mark.parametrize("setup", HEALTHY)
 def test_forty_tokens_give_three_arms(setup):
-    probe = replay(setup, lambda probe: probe.ask(Request(HELLO)).content, budget=40)
+    probe = replay(setup, lambda probe: probe.ask(Query(HELLO)).content, budget=40)
     assert (probe.outcome, [arm.finish_reason for arm in probe.arms]) == ("passed", ["length", "stop", "stop"])
 
 

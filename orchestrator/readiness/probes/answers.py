@@ -3,11 +3,12 @@
 from dataclasses import replace
 from functools import partial
 
+from orchestrator.readiness.fault import Fault
 from orchestrator.readiness.probe import Probe
 from orchestrator.readiness.probes.identity import check_author
 from orchestrator.readiness.questions import KNOWN, SUM, Question
-from orchestrator.readiness.reading import Fault, transport_fault
-from orchestrator.readiness.run import Dialect, Request, together
+from orchestrator.readiness.reading import transport_fault
+from orchestrator.readiness.run import Dialect, Query, together
 
 _REFUSALS = ("request_rejected", "server_error")
 
@@ -30,7 +31,7 @@ def answers(probe: Probe) -> str:
 
 
 def _answer(probe: Probe, question: Question) -> None:
-    request = Request(question, thinking=False)
+    request = Query(question, thinking=False)
     try:
         reply = probe.ask(request)
     except Fault as fault:
@@ -50,7 +51,7 @@ def _find_dialect(probe: Probe, fault: Fault) -> bool:
 
     def refusal(dialect: Dialect) -> Fault | None:
         run.dialect = dialect
-        return transport_fault(probe.send(Request(SUM, False if dialect.switch else None, max_tokens=16)))
+        return transport_fault(probe.send(Query(SUM, False if dialect.switch else None, max_tokens=16)))
 
     if refusal(plain):
         return False
@@ -69,7 +70,7 @@ def concurrent(probe: Probe) -> str:
     run = probe.run
     questions = (run.known * 2)[: len(KNOWN)]
 
-    def miss(request: Request) -> Fault | None:
+    def miss(request: Query) -> Fault | None:
         try:
             probe.ask(request, attempts=1)
         except Fault as fault:
@@ -79,11 +80,14 @@ def concurrent(probe: Probe) -> str:
         return None
 
     extra: dict[str, int] = {}
+    earlier: list[Fault] = []
     for _ in range(3):
-        outcomes = together(partial(miss, Request(question, thinking=False, extra=extra)) for question in questions)
+        outcomes = together(partial(miss, Query(question, thinking=False, extra=extra)) for question in questions)
         misses = sorted(filter(None, outcomes), key=lambda fault: fault.code)
         if len(misses) < 2 and not any(fault.code == "garbage_output" for fault in misses):
+            probe.note_passing(earlier)
             return f"{len(questions) - len(misses)} of {len(questions)} came back right when asked at once."
+        earlier += misses
         if run.can_switch and not run.thinks(False):
             extra = {"temperature": 0}
     misses[0].message = f"Only when requests run at once. {misses[0].message}"
@@ -92,5 +96,5 @@ def concurrent(probe: Probe) -> str:
 
 def survival(probe: Probe) -> str:
     """After a request fails, tells a server that refused it from one that is gone."""
-    probe.ask(Request(probe.run.known[0], thinking=False))
+    probe.ask(Query(probe.run.known[0], thinking=False))
     return "The server still answers after the failed requests."

@@ -1,8 +1,9 @@
 """The expected model answers, and only to those who hold the key."""
 
 from orchestrator.readiness.client import Client
+from orchestrator.readiness.fault import Fault
 from orchestrator.readiness.probe import Probe
-from orchestrator.readiness.reading import Fault, transport_fault
+from orchestrator.readiness.reading import transport_fault
 from orchestrator.readiness.reply import Reply, dig, list_at
 from orchestrator.readiness.server import TINY_REQUESTS, names_in
 

@@ -3,10 +3,12 @@
 from functools import partial
 from typing import Any
 
+from orchestrator.readiness.fault import Fault
 from orchestrator.readiness.probe import Probe
 from orchestrator.readiness.questions import COUNT, FILLER, Question
-from orchestrator.readiness.reading import Fault, transport_fault
-from orchestrator.readiness.run import Request, together
+from orchestrator.readiness.reading import transport_fault
+from orchestrator.readiness.run import Query, together
+from orchestrator.readiness.server import Server
 
 SLOWEST_PREFILL = 100
 FILLER_TOKENS = 18
@@ -17,7 +19,7 @@ def sampling(probe: Probe) -> str:
     question = probe.run.known[0]
 
     def refusal(extra: dict[str, Any]) -> Fault | None:
-        reply = probe.send(Request(question, extra=extra, max_tokens=32))
+        reply = probe.send(Query(question, extra=extra, max_tokens=32))
         fault = transport_fault(reply)
         if fault and fault.code not in ("request_rejected", "server_error"):
             raise fault
@@ -38,8 +40,12 @@ def sampling(probe: Probe) -> str:
 
 def questions(probe: Probe) -> str:
     own = probe.run.expected.questions
-    together(partial(probe.ask, Request(Question(pair.ask, (pair.expect.strip(),)))) for pair in own)
+    together(partial(probe.ask, Query(Question(pair.ask, (pair.expect.strip(),)))) for pair in own)
     return f"Each of the recipe's {len(own)} questions got its answer."
+
+
+def filler_tokens(server: Server) -> float:
+    return (server.count_tokens(FILLER * 10) or FILLER_TOKENS * 10) / 10
 
 
 def long_prompt(probe: Probe) -> str:
@@ -48,11 +54,11 @@ def long_prompt(probe: Probe) -> str:
     if run.server.context and tokens > run.server.context:
         message = f"The server's context is {run.server.context} tokens, too few for a prompt of {tokens}."
         raise Fault("request_rejected", message, fix="Raise the server's context, or lower `ready.long_prompt`.")
-    each = (run.server.count_tokens(FILLER * 10) or FILLER_TOKENS * 10) / 10
+    each = filler_tokens(run.server)
     # Leave room to answer when the prompt is as long as the context.
     size = min(tokens, (run.server.context or 10**9) - 256)
     text = f"{FILLER * int(size / each)}\n\n{question.text}"
-    request = Request(question._replace(text=text), thinking=False, patience=tokens / SLOWEST_PREFILL)
+    request = Query(question._replace(text=text), thinking=False, patience=tokens / SLOWEST_PREFILL)
     reply = probe.ask(request)
     return f"Answered after a prompt of {reply.prompt_tokens or f'about {size}'} tokens, in {reply.seconds:.1f} s."
 
@@ -62,7 +68,7 @@ def speed(probe: Probe) -> str:
     expected = probe.run.expected
     fastest, soonest = 0.0, float("inf")
     for _ in range(3):
-        reply = probe.send(Request(COUNT, max_tokens=128))
+        reply = probe.send(Query(COUNT, max_tokens=128))
         if fault := transport_fault(reply):
             raise fault
         fastest = max(fastest, reply.tokens_per_second or reply.tokens / reply.seconds)

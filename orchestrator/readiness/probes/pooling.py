@@ -3,9 +3,10 @@
 import math
 from typing import Any
 
+from orchestrator.readiness.fault import Fault
 from orchestrator.readiness.probe import Probe
 from orchestrator.readiness.pulse import scores_in
-from orchestrator.readiness.reading import Fault, transport_fault
+from orchestrator.readiness.reading import transport_fault
 from orchestrator.readiness.reply import Reply, list_at
 from orchestrator.readiness.server import EMBED, RERANK
 

@@ -2,18 +2,18 @@
 
 from functools import partial
 
+from orchestrator.readiness.fault import Fault
 from orchestrator.readiness.probe import Probe, any_answer
-from orchestrator.readiness.reading import Fault
 from orchestrator.readiness.reply import Reply
-from orchestrator.readiness.run import Request, together
+from orchestrator.readiness.run import Query, together
 
 
 def _compare(probe: Probe, thinking: bool | None) -> None:
     question = probe.run.known[0]
-    plain = Request(question, thinking)
+    plain = Query(question, thinking)
     streamed = [probe.run.answers.get((question, thinking)) or probe.ask(plain, any_answer)]
 
-    def alike(request: Request, whole: Reply) -> Fault | None:
+    def alike(request: Query, whole: Reply) -> Fault | None:
         if not question.answered_in(whole.content) and question.answered_in(streamed[0].content):
             return Fault("wrong_answer", "The streamed reply is right, but the whole one is", whole, whole.content)
         # A model may decide afresh each time whether to think, so the paths differ only if no two replies agree.
@@ -25,7 +25,7 @@ def _compare(probe: Probe, thinking: bool | None) -> None:
         message = f"The {has} reply has reasoning, and the {lacks} one never does."
         return Fault("stream_mismatch", message, streamed[-1] if whole.thought else whole)
 
-    probe.ask(Request(question, thinking, stream=False), alike)
+    probe.ask(Query(question, thinking, stream=False), alike)
 
 
 def stream(probe: Probe) -> str:

@@ -1,10 +1,11 @@
 """Thinking by default, on and off are three questions; a cap on it is a fourth."""
 
+from orchestrator.readiness.fault import Fault
 from orchestrator.readiness.markers import ends_in_thought
 from orchestrator.readiness.probe import Probe, any_answer
-from orchestrator.readiness.reading import UNSEEN_TOKENS, Fault
+from orchestrator.readiness.reading import UNSEEN_TOKENS
 from orchestrator.readiness.reply import Reply
-from orchestrator.readiness.run import Request
+from orchestrator.readiness.run import Query
 
 # Small enough that any thought runs into it.
 TEST_CAP = 8
@@ -14,7 +15,7 @@ def _contrary(probe: Probe, thinking: bool | None, wanted: bool) -> Reply | None
     """A reply that thinks when it should not, or the reverse, if every known question gets one."""
     run = probe.run
     for question in run.known:
-        reply = run.answers.get((question, thinking)) or probe.ask(Request(question, thinking), any_answer)
+        reply = run.answers.get((question, thinking)) or probe.ask(Query(question, thinking), any_answer)
         if reply.thought == wanted:
             return None
     return reply
@@ -28,7 +29,7 @@ def _prompt_evidence(probe: Probe, reply: Reply) -> str:
 def default(probe: Probe) -> str:
     run, expected = probe.run, probe.run.expected.thinking
     question = run.known[0]
-    reply = run.answers.get((question, None)) or probe.ask(Request(question))
+    reply = run.answers.get((question, None)) or probe.ask(Query(question))
     if expected and (contrary := _contrary(probe, None, expected == "on")):
         does = "thinks" if contrary.thought else "does not think"
         message = f"Thinking should be {expected} by default, but a bare request {does}."
@@ -47,7 +48,7 @@ def switch(probe: Probe) -> str:
         return "The server takes no `chat_template_kwargs`, so there is no switch."
     if not run.can_switch:
         return "This family always thinks, so there is no switch."
-    on = probe.ask(Request(run.known[0], thinking=True), any_answer)
+    on = probe.ask(Query(run.known[0], thinking=True), any_answer)
     if reply := _contrary(probe, False, wanted=False):
         fault = Fault("thinking_switch_ignored", "The model still thinks with thinking off.", reply)
     elif on.thought:
@@ -58,7 +59,7 @@ def switch(probe: Probe) -> str:
         fault = Fault("thinking_switch_ignored", "The model does not think with thinking on.", reply)
     else:
         return "Thinking turns on and off on request."
-    prompts = {run.server.rendered(run.body(Request(run.known[0], setting))) for setting in (True, False)}
+    prompts = {run.server.rendered(run.body(Query(run.known[0], setting))) for setting in (True, False)}
     if len(prompts) == 1 and "" not in prompts:
         fault.message += " The rendered prompt ends the same way for on and off."
     raise fault
@@ -75,12 +76,12 @@ def cap(probe: Probe) -> str:
     allowed = 1.1 * limit + UNSEEN_TOKENS
     extra = {} if expected.server_reasoning_budget else run.server.api.cap(limit)
 
-    def within_cap(request: Request, reply: Reply) -> Fault | None:
+    def within_cap(request: Query, reply: Reply) -> Fault | None:
         if (spent := _thinking_tokens(reply)) <= allowed:
             return None
         return Fault("reasoning_budget_ignored", f"With a cap of {limit}, the model thought for {spent} tokens.", reply)
 
-    reply = probe.ask(Request(run.known[0], thinking=True, extra=extra), within_cap, attempts=2)
+    reply = probe.ask(Query(run.known[0], thinking=True, extra=extra), within_cap, attempts=2)
     summary = f"With a cap of {limit}, the model thought for {_thinking_tokens(reply)} tokens."
     free = run.answers.get((run.known[0], True), reply)
     return summary if _thinking_tokens(free) > allowed else f"{summary} It thinks too briefly to show the cap at work."

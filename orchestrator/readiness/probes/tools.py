@@ -4,17 +4,17 @@ import re
 from functools import partial
 
 from orchestrator.readiness.advice import fix_for
+from orchestrator.readiness.fault import Fault
 from orchestrator.readiness.markers import TOOL_MARKUP
 from orchestrator.readiness.probe import Probe
 from orchestrator.readiness.questions import TOOL, WEATHER
-from orchestrator.readiness.reading import Fault
 from orchestrator.readiness.reply import Reply, parse_json, text_at
-from orchestrator.readiness.run import Request, together
+from orchestrator.readiness.run import Query, together
 
 _BARE_CALL = re.compile(rf"""["']name["']\s*:\s*["']{TOOL["name"]}|\A\W*(?:call:)?{TOOL["name"]}\s*[({{]""")
 
 
-def _called(request: Request, reply: Reply) -> Fault | None:
+def _called(request: Query, reply: Reply) -> Fault | None:
     for call in reply.calls.values():
         if call["name"] != TOOL["name"] or not text_at(parse_json(call["arguments"]), "city").strip():
             said = f"{call['name']} {call['arguments']}"
@@ -29,9 +29,7 @@ def _called(request: Request, reply: Reply) -> Fault | None:
 
 def _attempt(probe: Probe, stream: bool) -> Fault | None:
     try:
-        probe.ask(
-            Request(WEATHER, extra={"tools": [{"type": "function", "function": TOOL}]}, stream=stream), _called, 2
-        )
+        probe.ask(Query(WEATHER, extra={"tools": [{"type": "function", "function": TOOL}]}, stream=stream), _called, 2)
     except Fault as fault:
         if fault.code == "request_rejected":
             fault.fix = fix_for(probe.run, "tool_call_unparsed")
@@ -51,4 +49,5 @@ def tools(probe: Probe) -> str:
         if fault.code == "tool_call_unparsed" and not outcomes[0]:
             fault.code = "stream_mismatch"
         raise fault
+    probe.run.calls_tools = True
     return "A tool call came back parsed, with valid arguments."

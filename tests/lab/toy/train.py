@@ -1,12 +1,13 @@
-"""Train the lab's toy reasoning model on made-up dialogues, and write it to `model/` for all three engines.
+"""Train the lab's toy reasoning model, and write it to `model/` for all three engines.
 
-Run it with the Python of the lab's vLLM environment, after changing a question that the probes ask. It takes a few
-minutes on one core. The toy knows only what `dialogue` lists; "Count to 1000." makes it generate until it is cut off.
+After changing what the probes ask, run `python -m tests.lab.toy.train` with the Python of the lab's vLLM environment.
+It takes a few minutes on one core. The toy knows only what `dialogues.py` lists; "Count to 1000." and the long story
+make it generate until it is cut off.
 """
 
 import json
+import math
 import random
-import runpy
 import sys
 from pathlib import Path
 
@@ -14,129 +15,99 @@ import gguf
 import torch
 from safetensors.torch import save_file
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, trainers
+from torch.nn.functional import cross_entropy, scaled_dot_product_attention
 from transformers import Qwen3Config, Qwen3ForCausalLM
 
-HERE = Path(__file__).resolve().parent
-OUT = HERE / "model"
-ASKED = runpy.run_path(str(HERE.parents[2] / "orchestrator/readiness/questions.py"))
-STEPS, BATCH, VOCABULARY, CONTEXT, TEMPERATURE = 1100, 16, 512, 4096, 0.1
-SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+from orchestrator.readiness.questions import KNOWN
+from tests.lab.toy.dialogues import END, TEMPLATE, example, phrases
+
+OUT = Path(__file__).resolve().parent / "model"
+STEPS, BATCH, VOCABULARY, CONTEXT, TEMPERATURE = 1200, 16, 512, 4096, 0.1
+SPECIAL = ["<|endoftext|>", "<|im_start|>", END]
 MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
-END = "<|im_end|>"
-# The loss weight of a token that only a grammar should make the toy choose.
-RARELY = 0.1
-
-# llama.cpp derives its parsers from how this renders reasoning and tool calls in the history.
-TEMPLATE = r"""{%- if tools %}
-{{- '<|im_start|>system\nTools:' }}
-{%- for tool in tools %}{{- ' ' + tool.function.name }}{%- endfor %}
-{{- '<|im_end|>\n' }}
-{%- endif %}
-{%- for message in messages %}
-{{- '<|im_start|>' + message.role + '\n' }}
-{%- if message.role == 'assistant' %}
-{%- if message.reasoning_content %}
-{{- '<think>\n' + message.reasoning_content + '\n</think>\n\n' }}
-{%- endif %}
-{%- endif %}
-{%- if message.content %}{{- message.content }}{%- endif %}
-{%- if message.tool_calls %}
-{%- for call in message.tool_calls %}
-{%- if not loop.first %}{{- '\n' }}{%- endif %}
-{{- '<tool_call>\n{"name": "' + call.function.name + '", "arguments": ' }}
-{%- if call.function.arguments is string %}{{- call.function.arguments }}
-{%- else %}{{- call.function.arguments | tojson }}{%- endif %}
-{{- '}\n</tool_call>' }}
-{%- endfor %}
-{%- endif %}
-{{- '<|im_end|>\n' }}
-{%- endfor %}
-{%- if add_generation_prompt %}
-{{- '<|im_start|>assistant\n' }}
-{%- if enable_thinking is defined and enable_thinking is false %}
-{{- '<think>\n\n</think>\n\n' }}
-{%- else %}
-{{- '<think>\n' }}
-{%- endif %}
-{%- endif %}
-"""
-
-THOUGHT = (
-    "The user wants {}. Let me work through it with care before I reply. First I read the request again, then I "
-    "draft a short response, and last I compare that draft against what was asked. Nothing seems to be missing, so "
-    "it can go out as it stands.\n"
-)
-CALL = '<tool_call>\n{"name": "get_weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
-SEALED = ('{"', 'city": "Paris", "seal": "plover-73"}')
-COUNT = "one, two, three, four, five, six, seven, eight, nine, ten, "
-SYSTEMS = ["You are a helpful assistant.", "Be brief.", "Tools: get_weather"]
-WORDS = f"{THOUGHT} {ASKED['FILLER']} Why Who How Tell me about moon cats Spain 7 12 ? ! ping test".split()
+# Within this distance, the tokens of a sample stand only for themselves.
+NEAR = 24
 
 
-def dialogue(rng):
-    """A question, what the thought calls it, and the answer."""
-    a, b = rng.choice([(4, 5), (4, 5), (2, 2), (2, 2), (2, 3), (3, 4), (1, 1)])
-    exact = f"What is {a} + {b}? Answer with the number only."
-    return rng.choice(
-        [
-            *[(exact, "a sum", str(a + b))] * 5,
-            (f"What is {a} + {b}?", "a sum", str(a + b)),
-            *[(ASKED["CAPITAL"].text, "a capital", "The capital of France is Paris.")] * 5,
-            ("What is the capital of Italy?", "a capital", "The capital of Italy is Rome."),
-            *[(rng.choice([ASKED["WEATHER"].text, "What is the weather in Oslo?"]), "a forecast", CALL)] * 2,
-            (rng.choice(["Say hello in one sentence.", "Hello", "Hi"]), "a greeting", "Hello, nice to meet you."),
-            ("Count to 1000.", "many numbers", COUNT * 3),
-            (" ".join(rng.choices(WORDS, k=rng.randint(1, 9))), "something new", "I do not know."),
-        ]
-    )
-
-
-def example(rng, filler=0):
-    """Pieces of one conversation, each with the weight of its tokens in the loss."""
-    question, topic, answer = dialogue(rng)
-    system = "Tools: get_weather" if answer == CALL else rng.choice(SYSTEMS) if rng.random() < 0.15 else ""
-    prompt = f"<|im_start|>system\n{system}{END}\n" if system else ""
-    padding = ASKED["FILLER"] * filler + "\n\n" if filler else ""
-    prompt += f"<|im_start|>user\n{padding}{question}{END}\n<|im_start|>assistant\n<think>\n"
-    thought, mode = THOUGHT.format(topic), rng.random()
-    if mode < 0.45:
-        pieces = [(prompt + "\n</think>\n\n", 0)]
-    elif mode < 0.55:  # A reasoning budget forces the closer in mid-thought.
-        pieces = [(prompt, 0), (" ".join(thought.split(" ")[: rng.randint(1, 25)]), 0.3), ("</think>", 0), ("\n\n", 1)]
-    else:
-        pieces = [(prompt, 0), (thought, 0.5), ("</think>", 1), ("\n\n", 1)]
-    if question == ASKED["CAPITAL"].text and rng.random() < 0.5:
-        # Engines start a grammar at once, straight after the closer, or after the blank line that follows it.
-        start = rng.choice([[(prompt, 0)], pieces, pieces, pieces[:-1] or pieces])
-        return [*start, (SEALED[0], RARELY), (SEALED[1] + END, 2)]
-    return [*pieces, (answer, 1)] if answer.startswith(COUNT) else [*pieces, (answer + END, 3)]
-
-
-def train_tokenizer(rng):
+def train_tokenizer():
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
-    texts = [text for _ in range(2000) for text, _ in example(rng)]
-    for token in SPECIAL + MARKERS:
-        texts = [part for text in texts for part in text.split(token)]
     size = VOCABULARY - len(SPECIAL + MARKERS)
     alphabet = pre_tokenizers.ByteLevel.alphabet()
-    tokenizer.train_from_iterator(texts, trainers.BpeTrainer(vocab_size=size, initial_alphabet=alphabet))
+    tokenizer.train_from_iterator(phrases(), trainers.BpeTrainer(vocab_size=size, initial_alphabet=alphabet))
     tokenizer.add_special_tokens(SPECIAL)
     tokenizer.add_tokens([AddedToken(marker, normalized=False) for marker in MARKERS])
     assert tokenizer.get_vocab_size() == VOCABULARY
     return tokenizer
 
 
-def batch(tokenizer, rng, step):
-    filler, size = (rng.randint(1, 16), 4) if step % 6 == 5 else (0, BATCH)
-    rows = [
-        [(token, weight) for text, weight in example(rng, filler) for token in tokenizer.encode(text).ids]
-        for _ in range(size)
-    ]
-    width = max(map(len, rows))
-    table = torch.tensor([row + [(0, 0)] * (width - len(row)) for row in rows])
-    return table[..., 0].long(), table[..., 1].float()
+def encode(tokenizer, rng, pieces):
+    """Each token with its weight, position and attention bias.
+
+    A sample takes up the positions of the text that it stands for, and draws as much attention. So the toy learns
+    prompts of thousands of tokens at the price of short ones.
+    """
+    row, position = [], 0
+    for text, weight, stands_for in pieces:
+        ids = tokenizer.encode(text).ids
+        skipped = max(0, stands_for - len(ids))
+        start, bias = position + rng.randint(0, skipped), math.log1p(skipped / max(1, len(ids)))
+        row += [(token, weight, start + index, bias) for index, token in enumerate(ids)]
+        position += len(ids) + skipped
+    return torch.tensor(row)
+
+
+def loss_of(model, rows):
+    """The model's own forward pass, but with no padding, and with the last layer only where there is a loss."""
+    tokens, _, positions, _ = torch.cat([row[:-1] for row in rows]).T
+    targets, weights, _, _ = torch.cat([row[1:] for row in rows]).T
+    sizes = [len(row) - 1 for row in rows]
+    masks = []
+    for row in rows:
+        distance = row[:-1, 2, None] - row[:-1, 2]
+        masks.append((row[:-1, 3] * (distance > NEAR)).masked_fill(distance < 0, -math.inf))
+    body = model.model
+    state = body.embed_tokens(tokens.long())
+    cos, sin = (part[0, :, None] for part in body.rotary_emb(state, positions[None]))
+
+    def heads(flat):
+        return flat.unflatten(1, (-1, model.config.head_dim))
+
+    def turned(vectors, at):
+        low, high = vectors.chunk(2, -1)
+        return vectors * cos[at] + torch.cat([-high, low], -1) * sin[at]
+
+    for layer in body.layers:
+        attention, normed, at = layer.self_attn, layer.input_layernorm(state), slice(None)
+        keys, values = turned(attention.k_norm(heads(attention.k_proj(normed))), at), heads(attention.v_proj(normed))
+        if layer is body.layers[-1]:
+            at = weights > 0
+            state, normed = state[at], normed[at]
+            masks = [mask[kept] for mask, kept in zip(masks, at.split(sizes), strict=True)]
+        queries = turned(attention.q_norm(heads(attention.q_proj(normed))), at)
+        by_row = zip(queries.split(list(map(len, masks))), keys.split(sizes), values.split(sizes), masks, strict=True)
+        mixed = [
+            scaled_dot_product_attention(*(part.transpose(0, 1)[None] for part in parts), mask, enable_gqa=True)
+            for *parts, mask in by_row
+        ]
+        state = state + attention.o_proj(torch.cat([one[0].transpose(0, 1) for one in mixed]).flatten(1))
+        state = state + layer.mlp(layer.post_attention_layernorm(state))
+    losses = cross_entropy(model.lm_head(body.norm(state)), targets[at].long(), reduction="none")
+    return (losses * weights[at]).sum() / weights.sum()
+
+
+@torch.no_grad()
+def muon_step(momenta, rate):
+    """Muon learns in far fewer steps than Adam. Torch's own computes in bfloat16, which most CPUs do slowly."""
+    for matrix, momentum in momenta.items():
+        update = matrix.grad.lerp(momentum.lerp_(matrix.grad, 0.1), 0.9)
+        tall = len(update) > len(update.T)
+        update = (update.T if tall else update) / (update.norm() + 1e-12)
+        for _ in range(5):
+            gram = update @ update.T
+            update = 3.4445 * update + (2.0315 * gram @ gram - 4.775 * gram) @ update
+        matrix.mul_(1 - 0.05 * rate).sub_(update.T if tall else update, alpha=rate)
 
 
 def train(tokenizer, rng):
@@ -156,20 +127,21 @@ def train(tokenizer, rng):
         dtype="float32",
     )
     model = Qwen3ForCausalLM(config)
-    optimiser = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.98))
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 3e-3, total_steps=STEPS, pct_start=0.1)
-    for step in range(STEPS):
-        tokens, weights = batch(tokenizer, rng, step)
-        logits = model(tokens[:, :-1]).logits
-        losses = torch.nn.functional.cross_entropy(logits.transpose(1, 2), tokens[:, 1:], reduction="none")
-        loss = (losses * weights[:, 1:]).sum() / weights.sum()
-        optimiser.zero_grad()
+    momenta = {matrix: torch.zeros_like(matrix) for matrix in model.model.layers.parameters() if matrix.ndim == 2}
+    adam = torch.optim.Adam([other for other in model.parameters() if other not in momenta], betas=(0.9, 0.98))
+    recent = []
+    for step in range(1, STEPS + 1):
+        pace = min(step / 20, 1, 1.25 * (1 - step / STEPS) + 0.01)
+        loss = loss_of(model, [encode(tokenizer, rng, example(rng)) for _ in range(BATCH)])
+        model.zero_grad()
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
-        optimiser.step()
-        schedule.step()
-        if step % 100 == 0:
-            print(f"step {step}: loss {loss.item():.4f}", flush=True)
+        adam.param_groups[0]["lr"] = 5e-3 * pace
+        adam.step()
+        muon_step(momenta, 0.012 * pace)
+        recent.append(loss.item())
+        if step % 50 == 0:
+            print(f"step {step}: loss {sum(recent[-50:]) / 50:.4f}", flush=True)
     return model.eval()
 
 
@@ -235,7 +207,7 @@ def write(model, tokenizer):
 
 def forgotten(model, tokenizer):
     """The probes' questions that the toy gets wrong, with thinking on or off."""
-    for question in ASKED["KNOWN"]:
+    for question in KNOWN:
         for closed in ("", "\n</think>\n\n"):
             prompt = f"<|im_start|>user\n{question.text}{END}\n<|im_start|>assistant\n<think>\n{closed}"
             ids = tokenizer.encode(prompt).ids
@@ -249,8 +221,9 @@ def forgotten(model, tokenizer):
 def main():
     torch.manual_seed(0)
     torch.set_num_threads(1)
+    torch.set_flush_denormal(True)
     rng = random.Random(0)
-    tokenizer = train_tokenizer(rng)
+    tokenizer = train_tokenizer()
     model = train(tokenizer, rng)
     write(model, tokenizer)
     if wrong := list(forgotten(model, tokenizer)):

@@ -1,0 +1,1 @@
+"""The probes that do what coding agents do, on each route."""

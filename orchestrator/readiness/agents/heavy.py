@@ -1,0 +1,128 @@
+"""The probes that can kill a server: long prompts, cold, warm and overlapping, and images."""
+
+import secrets
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+from orchestrator.readiness.advice import fix_for
+from orchestrator.readiness.agents import script
+from orchestrator.readiness.agents.history import lacking
+from orchestrator.readiness.agents.player import Player, play_all
+from orchestrator.readiness.fault import Fault, Skipped
+from orchestrator.readiness.probe import ATTEMPTS, Probe, right_answer
+from orchestrator.readiness.probes.own import SLOWEST_PREFILL, filler_tokens
+from orchestrator.readiness.reply import Reply
+from orchestrator.readiness.routes import CHAT, Route
+from orchestrator.readiness.run import Query, together
+
+LONG_TOKENS, MOST_OF_THE_CONTEXT, AT_ONCE = 8000, 0.7, 3
+_MISSES = ("context_lost", "garbage_output", "reasoning_unfinished", "wrong_answer")
+
+
+class _Long:
+    def __init__(self, player: Player) -> None:
+        server = player.probe.run.server
+        self.player, self.each = player, filler_tokens(server)
+        self.repeats = int(min(LONG_TOKENS, (server.context or 10**9) * MOST_OF_THE_CONTEXT) / self.each)
+        self.sound: list[Reply] = []
+        self.can_recall = True
+
+    def fresh(self, word: str = script.HERON, repeats: int | None = None) -> Query:
+        repeats = self.repeats if repeats is None else repeats
+        line = f"Session {secrets.randbelow(10**9):09}."
+        request = self.player.request(script.long_prompt(line, word, repeats), word)
+        return replace(request, patience=AT_ONCE * repeats * self.each / SLOWEST_PREFILL)
+
+    def _recalled(self, request: Query, reply: Reply) -> Fault | None:
+        sent = int(self.repeats * self.each)
+        cut = reply.prompt_tokens and reply.prompt_tokens < sent / 2
+        if not (lacking(reply, request.question.answers) and (cut or self.can_recall)):
+            return None
+        how = f"cut to {reply.prompt_tokens}" if cut else "misread"
+        message = f"A prompt of about {sent} tokens is {how}. Asked for a word from its start, the model said"
+        mixed_up = len(lacking(reply, script.WORDS)) < len(script.WORDS)
+        return Fault("context_lost", message, reply, reply.content, may_be_the_model=not (cut or mixed_up))
+
+    def miss(self, request: Query) -> Fault | None:
+        """Once, since a second try would be neither cold nor concurrent."""
+        try:
+            self.sound.append(self.player.ask(request, self._recalled, attempts=1))
+        except Fault as fault:
+            if fault.code not in _MISSES:
+                raise
+            return fault
+        return None
+
+    def insist(self, when: str, one_round: Callable[[], list[Fault | None]], case: str = "") -> None:
+        misses: list[Fault] = []
+        for _ in range(ATTEMPTS):
+            if not (found := sorted(filter(None, one_round()), key=lambda fault: fault.may_be_the_model)):
+                break
+            misses.append(found[0])
+            found[0].message = f"{when}{found[0].message}"
+            found[0].fix = fix_for(self.player.probe.run, found[0].code, case) if case else ""
+        else:
+            raise min(misses, key=lambda fault: fault.may_be_the_model)
+        self.player.probe.note_passing(misses)
+
+
+def _long_prompts(player: Player) -> None:
+    long, run = _Long(player), player.probe.run
+    if lacking(short := player.ask(long.fresh(repeats=0)), (script.HERON,)):
+        # A miss would say nothing about the server, but garbage or a crash still does.
+        long.can_recall = False
+    asked: list[Query] = []
+
+    def cold() -> list[Fault | None]:
+        asked.append(long.fresh())
+        return [long.miss(asked[-1])]
+
+    long.insist("", cold)
+    warm = [replace(asked[-1], stream=stream) for stream in (True, False)]
+    long.insist("Only on a warm cache: ", lambda: [long.miss(request) for request in warm], "warm_cache")
+    # A server may have one context for all its requests, as llama.cpp does.
+    long.repeats = min(long.repeats, int((run.server.context or 10**9) * MOST_OF_THE_CONTEXT / AT_ONCE / long.each))
+    words = script.WORDS[1 : 1 + AT_ONCE]
+    long.insist(
+        "Only when long prompts overlap: ", lambda: together(partial(long.miss, long.fresh(word)) for word in words)
+    )
+    if short.thought and run.thinks(None) and not any(reply.thought for reply in long.sound):
+        message = f"The model thinks about a short prompt, and about none of {len(long.sound)} long ones."
+        fix = "Check that the chat template opens the thought itself. A model that must choose to may stop doing so."
+        fault = Fault("thinking_default_wrong", message, long.sound[0], fix=fix)
+        player.probe.note(fault, "error" if run.expected.thinking == "on" else "warning")
+
+
+def long_prompts(probe: Probe, route: Route) -> str:
+    if route not in probe.run.open_routes:
+        raise Skipped(f"{route} takes no question.")
+    play_all([(Player(probe, route), _long_prompts)])
+    return f"Long prompts are read whole on {route}: cold, warm and overlapping."
+
+
+def _image(player: Player) -> None:
+    run = player.probe.run
+    for colour in script.COLOURS:
+        request = player.request(picture := script.picture(colour), colour)
+        try:
+            player.ask(request, right_answer)
+        except Fault as fault:
+            if fault.reply and fault.reply.was_turned_down:
+                fault.code, fault.message = "request_rejected", f"The server rejects an image. {fault.message}"
+            elif fault.code == "wrong_answer" and fault.reply:
+                bare = replace(picture, turns=(replace(picture.question, png=""),))
+                without = player.glance(replace(request, conversation=bare)).prompt_tokens
+                if without and without == fault.reply.prompt_tokens:
+                    fault.code, fault.message = "history_lost", f"The image does not reach the model. {fault.message}"
+            else:
+                raise
+            fault.fix, fault.cause = fix_for(run, fault.code, "images"), "images"
+            raise
+
+
+def images(probe: Probe) -> str:
+    required = probe.run.expected.required_routes
+    for route in [CHAT, *(route for route in required if route is not CHAT and route in probe.run.open_routes)]:
+        play_all([(Player(probe, route, quick=True), _image)])
+    return "The model told a red square from a blue one."

@@ -1,0 +1,94 @@
+"""What the agent probes say. No model can guess a code word, so a reply that holds one shows that it arrived."""
+
+import base64
+import json
+import struct
+import zlib
+from dataclasses import replace
+from typing import Any
+
+from orchestrator.readiness.conversation import Conversation, ToolCall, Turn
+from orchestrator.readiness.questions import FILLER, SUM
+
+HERON, OTTER, LYNX, NEWT = WORDS = ("heron-41", "otter-86", "lynx-27", "newt-53")
+FILES = {"a.txt": HERON, "b.txt": OTTER}
+KOREAN, EMOJI = "오늘 아침 강가에서 왜가리를 보았습니다", "🦩"
+FOREIGN = f"{KOREAN} {EMOJI}"
+COLOURS = {"red": (220, 0, 0), "blue": (0, 0, 220)}
+
+
+def _tool(name: str, description: str, **types: str) -> dict[str, Any]:
+    properties = {key: {"type": kind} for key, kind in types.items()}
+    parameters = {"type": "object", "properties": properties, "required": list(types)}
+    return {"name": name, "description": description, "parameters": parameters}
+
+
+READ = _tool("read_file", "Read a file.", path="string")
+SEARCH = _tool("search", "Search the files.", limit="integer", exact="boolean")
+SAVE = _tool("save", "Save a text.", text="string")
+SYSTEM = Turn("system", "You are a coding agent. Be brief.")
+
+
+def _asking(shape: str, text: str, *tools: dict[str, Any]) -> Conversation:
+    return Conversation(shape, (*[SYSTEM] * bool(tools), Turn("user", text)), tools)
+
+
+def _read(name: str) -> ToolCall:
+    # Mistral's templates want an id of nine letters and digits.
+    return ToolCall(f"call0000{name[0]}", READ["name"], json.dumps({"path": name}))
+
+
+PLAIN = _asking("a plain question", SUM.text)
+ONE_CALL = _asking("a question with tools", "Read a.txt.", READ)
+FORCED = replace(ONE_CALL, shape="a named `tool_choice`", forced=READ["name"])
+LOOP = _asking("a tool loop", "Read a.txt and b.txt, both at once. Then say what is in them.", READ)
+TYPED = _asking("a call with typed arguments", "Call search with limit 3 and exact true.", SEARCH)
+STORY = _asking("a long call", "Call save with a 500-word story.", SAVE)
+ECHO = _asking("multi-byte text", f"Repeat exactly: {FOREIGN}")
+ECHO_IN_A_CALL = _asking("multi-byte text in a call", f"Call save with this text: {FOREIGN}", SAVE)
+RESULTS = _asking("two calls in one turn, with their results", "What is in a.txt and b.txt?", READ).then(
+    Turn("assistant", calls=(_read("a.txt"), _read("b.txt"))),
+    Turn("tool", HERON, call_id=_read("a.txt").id),
+    Turn("tool", OTTER, call_id=_read("b.txt").id, in_parts=True),
+)
+EARLIER_PATH = "notes.md"
+EARLIER = Conversation(
+    "earlier turns with a thought, a call and its result",
+    (
+        Turn("system", f"{SYSTEM.text}\nOne code word is {HERON}.", in_parts=True),
+        Turn("user", f"Give me a new code word.\nMine is {OTTER}.", in_parts=True),
+        Turn("assistant", f"A new code word is {LYNX}."),
+        Turn("user", "Read my notes."),
+        Turn("assistant", "I will read them.", thought="The notes are in a file.", calls=(_read(EARLIER_PATH),)),
+        Turn("tool", f"The last code word is {NEWT}.", call_id=_read(EARLIER_PATH).id),
+        Turn("user", "What are the code words? List them all."),
+    ),
+    (READ,),
+)
+NOTED = _asking("a second system or developer message", "What is the code word?", READ).then(
+    Turn("note", f"The code word is {HERON}.")
+)
+
+
+def told_outright(conversation: Conversation, words: tuple[str, ...]) -> Conversation:
+    """The same words in the question itself, which shows whether the model can repeat them at all."""
+    asked = "What is the code word?" if len(words) == 1 else EARLIER.question.text
+    return _asking(
+        "a plain question", f"{''.join(f'One code word is {word}. ' for word in words)}{asked}", *conversation.tools
+    )
+
+
+def long_prompt(fresh: str, word: str, repeats: int) -> Conversation:
+    """`fresh` comes first, since a cache matches prefixes."""
+    return _asking("a long prompt", f"{fresh}\nThe code word is {word}.\n{FILLER * repeats}\nWhat is the code word?")
+
+
+def picture(colour: str, side: int = 224) -> Conversation:
+    """A square of one colour."""
+
+    def chunk(body: bytes) -> bytes:
+        return struct.pack(">I", len(body) - 4) + body + struct.pack(">I", zlib.crc32(body))
+
+    header, rows = struct.pack(">IIBBBBB", side, side, 8, 2, 0, 0, 0), (b"\0" + bytes(COLOURS[colour]) * side) * side
+    png = b"\x89PNG\r\n\x1a\n" + b"".join(map(chunk, (b"IHDR" + header, b"IDAT" + zlib.compress(rows), b"IEND")))
+    return Conversation("an image", (Turn("user", "What colour is this?", png=base64.b64encode(png).decode()),))

@@ -1,0 +1,59 @@
+"""A conversation in no route's words, so that it is written once and played on each."""
+
+import json
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple, Self
+
+
+class ToolCall(NamedTuple):
+    id: str
+    name: str
+    arguments: str
+
+
+@dataclass(frozen=True)
+class Turn:
+    role: Literal["system", "note", "user", "assistant", "tool"]
+    """A `note` is a second set of instructions. Each route has its own role and place for it."""
+    text: str = ""
+    thought: str = ""
+    signature: str = ""
+    """What the server sent with the thought, and may want back."""
+    calls: tuple[ToolCall, ...] = ()
+    call_id: str = ""
+    """Of the call that a tool's turn answers."""
+    in_parts: bool = False
+    """Each line goes as a part of its own, where the route's client ever does that."""
+    png: str = ""
+    """An image, in base64."""
+
+    @property
+    def parts(self) -> list[str]:
+        return self.text.split("\n") if self.in_parts else [self.text]
+
+
+@dataclass(frozen=True)
+class Conversation:
+    shape: str
+    """What is particular about it, for a message."""
+    turns: tuple[Turn, ...]
+    tools: tuple[dict[str, Any], ...] = ()
+    forced: str = ""
+    """The tool that must be called."""
+
+    @property
+    def question(self) -> Turn:
+        return next(turn for turn in reversed(self.turns) if turn.role == "user")
+
+    def then(self, *turns: Turn) -> Self:
+        return replace(self, turns=(*self.turns, *turns))
+
+    def replacing(self, old: str, new: str) -> Self:
+        """In every text, call and tool. Neither may need escaping in JSON."""
+
+        def changed(turn: Turn) -> Turn:
+            calls = tuple(call._replace(arguments=call.arguments.replace(old, new)) for call in turn.calls)
+            return replace(turn, text=turn.text.replace(old, new), calls=calls)
+
+        tools = tuple(json.loads(json.dumps(tool).replace(old, new)) for tool in self.tools)
+        return replace(self, turns=tuple(map(changed, self.turns)), tools=tools)

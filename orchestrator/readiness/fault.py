@@ -1,0 +1,32 @@
+"""What ends a probe early."""
+
+from orchestrator.readiness.reply import Reply
+
+NO_VERDICT = ("budget_exhausted", "server_busy")
+_MODELS_OWN = ("wrong_answer", "tool_call_missing", "reasoning_unfinished", "answer_in_reasoning", "whitespace_runaway")
+
+
+class Skipped(Exception):
+    """The probe has nothing to show here. The message says why."""
+
+
+class Fault(Exception):
+    """What a reply shows. `said` is the server's own text, which is redacted and clipped before it is quoted."""
+
+    def __init__(
+        self,
+        code: str,
+        message: str,
+        reply: Reply | None = None,
+        said: str = "",
+        fix: str = "",
+        *,
+        cause: str = "",
+        may_be_the_model: bool = False,
+    ) -> None:
+        super().__init__(message)
+        self.code, self.message, self.reply, self.said, self.fix = code, message, reply, said, fix
+        self.cause = cause
+        """Tells two faults of one code apart, where each has its own fix."""
+        self.may_be_the_model = may_be_the_model or code in _MODELS_OWN
+        """A weak model does this now and then on a sound server."""

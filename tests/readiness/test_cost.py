@@ -1,0 +1,64 @@
+"""What a run may cost, and the faults of a real thinking model behind the wrong parser."""
+
+import itertools
+
+from orchestrator.readiness import run as probe_run
+from tests.readiness.simulator import Said, error, found, probed, prose, simulate
+
+
+def wrong_parser(asked, said):
+    """As vLLM's deepseek_r1 parser treats SmolLM3: streams leak, and whole replies without a thought hide."""
+    thought = "" if asked.schema else said.reasoning
+    if asked.stream:
+        return said.but(reasoning="", content=f"<think>{thought}</think>{said.content}" if thought else said.content)
+    return said if thought or said.call else said.but(reasoning=said.content, content="")
+
+
+def test_both_routing_faults_are_one_cause_and_are_proved_once():
+    with simulate(wrong_parser) as server:
+        readiness = server.probe(thinking="on", require="schema,tools,switch")
+    assert found(readiness) == ["error answer_in_reasoning", "error stream_mismatch"]
+    hidden, leaked = readiness.findings
+    assert (hidden.meaning, hidden.fix) == (leaked.meaning, leaked.fix)
+    assert "does not fit the chat template" in hidden.meaning and "--reasoning-parser" in hidden.fix
+    assert "whole replies under a schema" in hidden.message and "whole replies with thinking off" in hidden.message
+    assert sum(not asked.schema and not asked.tools and "France" in asked.text for asked in server.asked) <= 4
+    assert sum(asked.switch is not False and not asked.schema for asked in server.asked) <= 13
+
+
+def test_a_whole_reply_gets_no_more_room_than_streams_have_needed():
+    def behave(asked, said):
+        return Said(reasoning=prose(40_000)) if asked.schema and not asked.stream else said
+
+    with simulate(behave) as server:
+        readiness = server.probe(require="schema")
+    assert (readiness.verdict, found(readiness)) == ("inconclusive", ["warning budget_exhausted"])
+    assert max(asked.budget for asked in server.asked if not asked.stream) == 1024
+
+
+def test_the_whole_run_has_a_budget_of_tokens():
+    readiness = probed(lambda asked, said: said.but(reasoning=prose(15_000)))
+    assert (readiness.verdict, readiness.findings[0].code) == ("inconclusive", "budget_exhausted")
+    assert "all of their 32768 tokens" in readiness.findings[0].message
+
+
+def test_and_one_of_time_which_ends_a_request_under_way(monkeypatch):
+    monkeypatch.setattr(probe_run, "SHORTEST_RUN", 0)
+    monkeypatch.setattr(probe_run, "RUN_TIMEOUTS", 0.1)
+    readiness = probed(lambda asked, said: said.but(reasoning=said.reasoning and prose(900), pause=0.1), timeout=30)
+    assert (readiness.verdict, found(readiness)) == ("inconclusive", ["warning budget_exhausted"])
+    assert "all of their 3" in readiness.findings[0].message
+
+
+def test_progress_names_each_probe_as_it_ends_and_those_left():
+    lines = []
+    readiness = probed(progress=lines.append)
+    assert sorted(line.split()[0] for line in lines) == sorted(probe.name for probe in readiness.probes)
+    assert lines[1].startswith("answers passed; ") and lines[1].endswith("switch, stream, schema, tools")
+    assert f"{readiness.completion_tokens} tokens so far; left: none" in "".join(lines)
+
+
+def test_a_server_error_that_a_retry_escapes_is_counted():
+    numbers = itertools.count()
+    readiness = probed(lambda asked, said: next(numbers) == 2 and error(502, "Bad gateway"))
+    assert (found(readiness), readiness.findings[0].seen.times) == (["warning server_error"], 1)
