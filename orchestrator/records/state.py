@@ -71,6 +71,10 @@ class Deployment(_Open):
     waiting: str = ""
     """What a repair is waiting for."""
     stall: Stall | None = None
+    questioned: float = 0
+    """When an unattended look last asked the known questions."""
+    nonsense: str = ""
+    """The code of what they drew then, if it was no answer."""
     had_metrics: bool = False
     """An unattended look has read its ranks' counters."""
 

@@ -40,9 +40,9 @@ def look_after(name: str, control: Control) -> bool:
     record = readable(deployment.current or 0)
     spec, secrets = record.spec(), record.secrets()
     inventory, newer = access.unattended(spec.inventory, load_team(), record)
-    look = _look(name, deployment, spec, secrets, is_heard=bool(inventory.hooks))
+    look = _look(name, deployment, spec, secrets, every, is_heard=bool(inventory.hooks))
     decision = triage.decide(deployment, look, spec.recipe.hang_after, every)
-    why_down = triage.why_down(look, decision)
+    why_down = triage.why_down(deployment, look, decision)
     # A person's command that began during the look may be what stopped the ranks.
     if current_holder() or load_state().of(name) != deployment:
         return False
@@ -93,9 +93,11 @@ def _act(name: str, deployment: Deployment, record: Record, decision: triage.Dec
             print(printable(f"{name}: {decision.action}: {decision.reason}"), flush=True)
 
 
-def _look(name: str, deployment: Deployment, spec: Spec, secrets: Mapping[str, str], *, is_heard: bool) -> triage.Look:
+def _look(
+    name: str, deployment: Deployment, spec: Spec, secrets: Mapping[str, str], every: float, *, is_heard: bool
+) -> triage.Look:
     nodes, pulse = [spec.inventory.head.name, *deployment.ranks.values()], None
-    ending, silent = "", False
+    ending, silent, questioned, nonsense = "", False, False, None
     with Cluster(spec.inventory, state_dir()) as cluster:
         seen = look_at(cluster, nodes)
         ranks = rank_statuses(name, deployment, seen)
@@ -114,11 +116,14 @@ def _look(name: str, deployment: Deployment, spec: Spec, secrets: Mapping[str, s
         elif deployment.verdict:
             with server_url(spec, cluster) as url:
                 pulse = readiness.take_pulse(url, served_name(spec), key, patience)
+                if questioned := pulse.generated and triage.is_due_a_question(deployment, time.time(), every):
+                    expected = readiness.expectations_for(spec.recipe, served_name(spec))
+                    nonsense = readiness.spot_check(url, expected, key, patience)
             if spec.recipe.prefill and not pulse.generated:
                 pulse = pulse.model_copy(update={"activity": _activity_behind_router(spec, cluster, seen, key)})
             if not pulse.generated and pulse.activity is None and always_answers(spec, deployment):
                 silent = take_vitals(spec, cluster) == "silent"
-    return triage.Look(ranks, seen, pulse, time.time(), time.monotonic(), name, ending, silent)
+    return triage.Look(ranks, seen, pulse, time.time(), time.monotonic(), name, ending, silent, questioned, nonsense)
 
 
 def _why_ended(name: str, deployment: Deployment, cluster: Cluster, seen: Seen) -> str:

@@ -14,6 +14,7 @@ from orchestrator.text import duration
 MOST_ATTEMPTS = 3
 # A launch that is ready and soon dies again is still a crash loop, so attempts are forgiven only after this long.
 _PROVEN_SECONDS = 600
+_LOOKS_BETWEEN_QUESTIONS = 10
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,9 @@ class Look:
     """Why ranks have ended: the first of them to do so, or the failure after which they were removed."""
     silent: bool = False
     """A server that should always answer gives no answer of any kind, and does no work."""
+    questioned: bool = False
+    nonsense: str | None = None
+    """What the known questions drew, as `readiness.spot_check` gives it."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,11 @@ class Decision:
     """To the deployment's state."""
     hung: bool = False
     """The ranks are all alive, and must be restarted all the same."""
+
+
+def is_due_a_question(deployment: Deployment, now: float, every: float) -> bool:
+    since = now - max(deployment.questioned, deployment.last_attempt)
+    return bool(deployment.nonsense) or not 0 <= since < _LOOKS_BETWEEN_QUESTIONS * every
 
 
 def decide(deployment: Deployment, look: Look, hang_after: float, every: float) -> Decision:
@@ -69,18 +78,36 @@ def decide(deployment: Deployment, look: Look, hang_after: float, every: float) 
         what = f"{frozen.name} was frozen" if frozen else what
         reason = f"{what} for {duration(look.uptime - stall.since)} with no sign of work"
         return replace(_relaunch(deployment, deployment.attempts, "repair", reason, look.now, every), hung=True)
+    if reason := _confirmed_nonsense(deployment, look):
+        return replace(_relaunch(deployment, deployment.attempts, "repair", reason, look.now, every), hung=True)
+    if deployment.verdict == "failed" and look.nonsense == "":
+        return Decision("adopt", "the server answers again after a failed check", {"questioned": look.now})
+    nonsense = deployment.nonsense if look.nonsense is None else look.nonsense
+    seen: dict[str, object] = {"questioned": look.now, "nonsense": nonsense} if look.questioned else {}
+    if rebooted and look.pulse and look.pulse.generated:
+        # Someone has started the ranks by hand, and the gateway trusts only what was seen since the boot.
+        seen["boot_ids"] = deployment.boot_ids | {node: facts[node].boot_id for node in rebooted}
     proven = look.pulse and look.pulse.generated and look.now - deployment.last_attempt > _PROVEN_SECONDS
     had_metrics = deployment.had_metrics or bool(look.pulse and look.pulse.activity)
-    attempts = 0 if proven else deployment.attempts
-    return Decision(changes={"stall": stall, "waiting": "", "attempts": attempts, "had_metrics": had_metrics})
+    attempts = 0 if proven and not nonsense else deployment.attempts
+    return Decision(changes={"stall": stall, "waiting": "", "attempts": attempts, "had_metrics": had_metrics, **seen})
 
 
-def why_down(look: Look, decision: Decision) -> str:
+def _confirmed_nonsense(deployment: Deployment, look: Look) -> str:
+    """A restart costs a load, so it takes two looks, each of which has asked several times."""
+    if not (deployment.nonsense and look.nonsense):
+        return ""
+    return f"the known questions drew {look.nonsense} in two looks running"
+
+
+def why_down(deployment: Deployment, look: Look, decision: Decision) -> str:
     """Empty unless clients surely get no answer. A node that SSH cannot reach may still serve, and a stall may end."""
     if any(rank.state in ("exited", "missing") for rank in look.ranks):
         return (decision.action and decision.reason) or _waiting_for(look) or look.ending
     if frozen := next((rank for rank in look.ranks if rank.state == "frozen"), None):
         return f"{frozen.name} is frozen"
+    if reason := _confirmed_nonsense(deployment, look):
+        return reason
     if decision.hung:
         return decision.reason
     if look.pulse is None or look.pulse.generated or look.pulse.refused:

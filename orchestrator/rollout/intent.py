@@ -54,6 +54,7 @@ def begun(
         kept_for_debugging=False,
         waiting="",
         stall=None,
+        nonsense="",
         had_metrics=False,
     )
 
