@@ -8,14 +8,13 @@ from contextlib import contextmanager
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.lab import agents
 from tests.lab.driving import STATE, codes, fresh, next_report, run_json, status_with, up
 from tests.lab.rig import wait_for
-from tests.lab.rig.cache import cached, call
 from tests.lab.rig.rootfs import CHECKOUT
 
 KEY = "key-for-the-gateway"
 WITH_KEY = {"env": {"KEY": KEY}}
-CODEX = "@openai/codex@0.169.0"
 CODEX_CONFIG = """\
 model = "coder"
 model_provider = "spark"
@@ -166,10 +165,7 @@ def test_a_swap_of_real_vllm_fails_no_request_and_a_client_that_leaves_frees_its
 
 @pytest.mark.slow
 def test_codex_waits_through_a_swap_that_outlasts_its_patience(lab):
-    def install(folder):
-        call("npm", "install", "--no-audit", "--no-fund", "--prefix", folder, CODEX)
-
-    program = next(cached("codex", CODEX, install).glob("node_modules/@openai/*/vendor/*/bin/codex"))
+    program = agents.codex()
     fresh(lab).inventory(api_key="KEY", gateway={"port": 4000})
     # The toy model never ends its answer to a prompt like Codex's, and Codex sets no limit.
     lab.recipe("chat", aliases=["coder"], env={"LLAMA_ARG_N_PREDICT": "300"})

@@ -1,0 +1,160 @@
+"""The agent probes, drift and the unattended questions against real engines."""
+
+import array
+import random
+
+import pytest
+
+import orchestrator
+from tests.lab import agents
+from tests.lab.driving import answers, codes, fresh, next_report, run_json, up
+from tests.lab.rig import engines, recipes
+from tests.lab.test_readiness import PARSERS
+from tests.lab.toy.serve import URL, serving, with_template
+from tests.readiness.simulator import found
+
+slow = pytest.mark.slow
+ROUTES = ("agents", "messages", "responses")
+MESSAGES = "{%- for message in messages %}"
+WEIGHTS_BYTES = 1_800_000
+"""The end of the toy's GGUF file: all but the header and the first few embeddings."""
+
+
+def refusing(condition):
+    check = f"{{%- if {condition} %}}{{{{- raise_exception('Not in this template.') }}}}{{%- endif %}}"
+    return lambda template: template.replace(MESSAGES, MESSAGES + check)
+
+
+def skipping(condition):
+    return lambda template: template.replace(MESSAGES, f"{{%- for message in messages if not ({condition}) %}}")
+
+
+def without_calls_before_the_last_question(template):
+    last = "{%- if message.tool_calls and 'user' not in (messages[loop.index:] | map(attribute='role') | list) %}"
+    return template.replace("{%- if message.tool_calls %}", last)
+
+
+SECOND_SYSTEM = "message.role == 'system' and not loop.first"
+TEMPLATES = {
+    "results are dropped": (skipping("message.role == 'tool'"), "history_lost", "A tool's result"),
+    "system messages are dropped": (skipping("message.role == 'system'"), "history_lost", "system"),
+    "earlier calls are dropped": (without_calls_before_the_last_question, "history_lost", "own earlier tool calls"),
+    "one result a turn": (
+        refusing("message.role == 'tool' and messages[loop.index0 - 1].role == 'tool'"),
+        "history_rejected",
+        "results",
+    ),
+    "system comes first": (refusing(SECOND_SYSTEM), "history_rejected", "second system"),
+}
+
+
+def with_changed_template(engine, folder, change, args=None):
+    model = with_template(folder, change)
+    named = {"chat-template-file": str(model / "chat_template.jinja")} if engine == "llamacpp" else {}
+    return serving(engine, folder, PARSERS[engine] | named | (args or {}), model=model)
+
+
+def faults(readiness):
+    return {finding for finding in found(readiness) if not finding.startswith("info")}
+
+
+@pytest.mark.parametrize(
+    ("engine", "runs"), [("llamacpp", 1), *(pytest.param(engine, 20, marks=slow) for engine in PARSERS)]
+)
+def test_a_healthy_engine_passes_every_time(engine, runs, tmp_path):
+    # This vLLM really loses the JSON under `include_reasoning: false`.
+    own = {"warning reasoning_dropped"} if engine == "vllm" else set()
+    with serving(engine, tmp_path, PARSERS[engine]):
+        for _ in range(runs):
+            readiness = orchestrator.probe(URL, thinking="on", require=ROUTES)
+            assert (readiness.verdict, faults(readiness)) == ("ready", own), readiness.findings
+
+
+@pytest.mark.parametrize(
+    ("engine", "fault"),
+    [
+        *(("llamacpp", fault) for fault in TEMPLATES),
+        *(
+            pytest.param(engine, fault, marks=slow)
+            for engine in ("vllm", "sglang")
+            for fault in ("results are dropped", "one result a turn")
+        ),
+    ],
+)
+def test_a_template_that_agents_cannot_use(engine, fault, tmp_path):
+    change, code, words = TEMPLATES[fault]
+    with with_changed_template(engine, tmp_path, change):
+        readiness = orchestrator.probe(URL, of_a_deployment=True)
+    assert (readiness.verdict, faults(readiness)) == ("ready", {f"warning {code}"}), readiness.findings
+    assert all(
+        words in one.message and "args.chat-template" in one.fix for one in readiness.findings if one.code == code
+    )
+
+
+@slow
+def test_a_flag_that_cuts_long_prompts(tmp_path):
+    with serving("sglang", tmp_path, PARSERS["sglang"] | {"allow-auto-truncate": True, "max-total-tokens": 1300}):
+        readiness = orchestrator.probe(URL, require="agents", budget="256:256")
+    assert faults(readiness) == {"error context_lost"}, readiness.findings
+    assert "args.allow-auto-truncate=" in readiness.findings[0].fix
+
+
+def test_a_server_without_eyes(tmp_path):
+    with serving("llamacpp", tmp_path):
+        readiness = orchestrator.probe(URL, require="images")
+    assert found(readiness) == ["error request_rejected"]
+    assert "--mmproj" in readiness.findings[0].fix
+
+
+@slow
+@pytest.mark.parametrize(
+    ("change", "expected"),
+    [
+        (lambda template: template + "{#- unchanged #}", {"codex": "works", "opencode": "works"}),
+        (refusing(SECOND_SYSTEM), {"codex": "broken", "opencode": "works"}),
+        (
+            refusing("message.role == 'system' and 'agent' in message.content"),
+            {"codex": "broken", "opencode": "broken"},
+        ),
+    ],
+    ids=["healthy", "system comes first", "no instructions"],
+)
+def test_the_clients_line_agrees_with_the_real_agents(change, expected, tmp_path):
+    programs, context = {"codex": agents.codex(), "opencode": agents.opencode()}, 32768
+    roomy = {"ctx-size": context, "override-kv": f"qwen3.context_length=int:{context}", "n-predict": 1024}
+    with with_changed_template("llamacpp", tmp_path, change, roomy):
+        clients = orchestrator.probe(URL, of_a_deployment=True).clients
+        really = agents.finish_a_turn(programs, URL, "toy", context, tmp_path / "home")
+    assert {name: clients[name].status for name in really} == really == expected
+
+
+def with_weights(change):
+    whole = (engines.TOY / "toy.gguf").read_bytes()
+    return whole[:-WEIGHTS_BYTES] + array.array("f", change(array.array("f", whole[-WEIGHTS_BYTES:]))).tobytes()
+
+
+def test_drift_and_later_garbage(lab):
+    """The fast engine's server is the real llama.cpp."""
+    file, shaking = fresh(lab).head.path(f"{recipes.MODEL}/toy.gguf"), random.Random(0)
+    up(lab)
+    again = up(lab, "chat", "--restart")
+    assert "output_drifted" not in codes(again, "warning")
+    assert "from rollout 1's" in next(one for one in again["readiness"]["probes"] if one["name"] == "drift")["summary"]
+
+    run_json(lab, "down")
+    for node in lab.nodes:
+        shaken = with_weights(lambda weights: (weight * shaking.gauss(1, 0.1) for weight in weights))
+        node.path(f"{recipes.MODEL}/toy.gguf").write_bytes(shaken)
+    drifted = up(lab)
+    assert drifted["verdict"] == "ready" and "output_drifted" in codes(drifted, "warning")
+
+    # The server has the file mapped, so it computes with what is written there. The next load gets a sound one.
+    lab.head.run(f"cp -p {recipes.MODEL}/toy.gguf {recipes.MODEL}/sound", "root")
+    with file.open("r+b") as mapped:
+        mapped.write(with_weights(lambda weights: shaking.sample(list(weights), len(weights))))
+    lab.head.run(f"mv {recipes.MODEL}/sound {recipes.MODEL}/toy.gguf", "root")
+    assert not answers(lab)
+    run_json(lab, "autostart", "on", "--every", "1")
+    repair = next_report(lab, drifted["number"])
+    assert (repair["trigger"], repair["verdict"], repair["restarted"]) == ("repair", "ready", True)
+    assert "in two looks running" in repair["summary"] and answers(lab)
