@@ -146,6 +146,7 @@ def _deployment_status(
         "kept for debugging; nothing unattended will touch it until a reboot": deployment.kept_for_debugging,
         f"a repair is waiting: {deployment.waiting}": deployment.waiting,
         "generation is failing, and its counters have stopped": deployment.stall,
+        f"it answered the last look's known questions with {deployment.nonsense}": deployment.nonsense,
         f"it {outdated} until it is restarted": outdated,
         "the server is too busy to answer": vitals == "busy",
     }

@@ -122,7 +122,7 @@ class State(_Open):
     def stopped(self, names: Iterable[str]) -> Self:
         state = self
         for name in names:
-            state = state.changed(name, wanted=False, displaced=(), parked="", waiting="", stall=None)
+            state = state.changed(name, wanted=False, displaced=(), parked="", waiting="", stall=None, nonsense="")
         return state
 
 

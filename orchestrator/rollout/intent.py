@@ -63,7 +63,7 @@ def adopted(state: State, name: str) -> State:
     """Its ranks are all there, so whatever had set out to replace them never did."""
     usurpers = [other for other in state.wanted if state.of(name).way_back in state.of(other).displaced]
     state = _handed_back(state, [other for other in usurpers if other != name], name)
-    return state.changed(name, wanted=True, parked="", kept_for_debugging=False, waiting="", stall=None)
+    return state.changed(name, wanted=True, parked="", kept_for_debugging=False, waiting="", stall=None, nonsense="")
 
 
 def _handed_back(state: State, failed: Sequence[str], first: str) -> State:
