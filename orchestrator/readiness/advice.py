@@ -84,7 +84,7 @@ ADVICE = {
         "Neither the budget nor the parser is at fault.",
     ),
     "wrong_answer": Advice(
-        "The text is coherent but wrong, each time that it is asked.",
+        "The reply is empty, or coherent but wrong.",
         "Check the chat template, the tokenizer and the quantization against the model's card.",
     ),
     "thinking_default_wrong": Advice(

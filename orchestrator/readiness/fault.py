@@ -3,6 +3,8 @@
 from orchestrator.readiness.reply import Reply
 
 NO_VERDICT = ("budget_exhausted", "server_busy")
+EMPTY = "empty"
+"""The cause of a `wrong_answer` to an agent that holds nothing."""
 _MODELS_OWN = ("wrong_answer", "tool_call_missing", "reasoning_unfinished", "answer_in_reasoning", "whitespace_runaway")
 
 

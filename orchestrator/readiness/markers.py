@@ -30,6 +30,12 @@ _SELF_TALK = re.compile(
 _MUSING = re.compile(r"\A\W*(?:ok(?:ay)?|alright|hmm+|so|first|let me|let's|we need|we are|i need)\b", re.IGNORECASE)
 
 
+def call_in(text: str, tool: str) -> re.Match[str] | None:
+    """Where a call that no parser took begins: at its markup, or else as bare JSON or code."""
+    bare = rf"""["']name["']\s*:\s*["']{tool}|\A\W*(?:call:)?{tool}\s*[({{]"""
+    return TOOL_MARKUP.search(text) or re.search(bare, text)
+
+
 def talks_to_itself(text: str) -> bool:
     """Whether the text opens as only a model's private thoughts do."""
     return bool(_SELF_TALK.search(text[:200]))

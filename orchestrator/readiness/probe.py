@@ -9,7 +9,7 @@ from orchestrator.config.ready import Budget
 from orchestrator.findings import Finding, Seen, Severity
 from orchestrator.readiness.advice import finding_for, message_of
 from orchestrator.readiness.expectations import keeps_thoughts_inline
-from orchestrator.readiness.fault import NO_VERDICT, Fault, Skipped
+from orchestrator.readiness.fault import EMPTY, NO_VERDICT, Fault, Skipped
 from orchestrator.readiness.ledger import Misrouting
 from orchestrator.readiness.markers import TOOL_MARKUP, split_thoughts
 from orchestrator.readiness.reading import (
@@ -130,7 +130,7 @@ class Probe:
         by_code = {miss.code: miss for miss in sorted(misses, key=lambda miss: not miss.may_be_the_model)}
         for_agents = self.run.expected.requires("agents") or self.name.startswith(_AGENT_PROBES)
         for code, miss in by_code.items():
-            if code in _NOT_SHOWN_BY_ONE:
+            if code in _NOT_SHOWN_BY_ONE and not (for_agents and miss.cause == EMPTY):
                 continue
             severity: Severity = "warning" if code in ("server_error", "whitespace_runaway") else "info"
             if for_agents and not miss.may_be_the_model:
@@ -138,6 +138,11 @@ class Probe:
             miss.message = f"Only in some replies. {miss.message}"
             # The run's totals take the place of these at its end.
             self.note(miss, severity, seen=Seen(times=1, of=2))
+
+    def note_escaped(self, fault: Fault) -> None:
+        """As `note_passing`, for a fault that `ask` has not counted."""
+        self.run.ledger.judged.append(fault.code)
+        self.note_passing([fault])
 
     def said(self, fault: Fault) -> str:
         return message_of(self.run, fault)
@@ -220,12 +225,16 @@ class Probe:
         repeated = misrouting(run, request, again)
         # Markers are proof at first sight: a model that decides for itself may not think the second time.
         if repeated is None and split_thoughts(reply.content)[1] == reply.content:
-            run.ledger.judged.append(code)
-            self.note_passing([fault])
+            self.note_escaped(fault)
             return again
         if repeated and repeated.code == fault.code:
             fault = repeated
         other = self._other_path(request, fault)
+        # A model may slip twice running, and then not on the other path. An agent's many requests would meet that.
+        may_be_chance = other and request.conversation and fault.may_be_the_model
+        if may_be_chance and not misrouting(run, request, again := self._finished(request)):
+            self.note_escaped(fault)
+            return again
         if other and (request.stream or fault.code == "wrong_answer"):
             bad, good = ("streamed", "whole") if request.stream else ("whole", "streamed")
             fault.code = "stream_mismatch"
@@ -340,7 +349,9 @@ class Probe:
         """A reply that arrived intact and is text."""
         reply = self.send(request)
         while reply.status in (400, 422) and _TOO_LONG.search(reply.error) and reply.budget > 32:
-            room = _room(request, int(named[1])) if (named := _CONTEXT.search(reply.error)) else 0
+            context = int(named[1]) if (named := _CONTEXT.search(reply.error)) else None
+            self.run.server.context = self.run.server.context or context
+            room = _room(request, context) if context else 0
             fits = room if 32 < room < reply.budget else reply.budget // 2
             reply = self.send(request := replace(request, max_tokens=fits))
         fault = unparsable_garbage(request.question, reply) or transport_fault(reply)
@@ -356,8 +367,7 @@ class Probe:
                 raise fault
             if not reply.failure:
                 self.run.hiccups += 1
-                self.run.ledger.judged.append(fault.code)
-                self.note_passing([fault])
+                self.note_escaped(fault)
         fault = unparsable_garbage(request.question, reply) or transport_fault(reply)
         if fault := fault or whitespace_runaway(request, reply) or garbage(request.question, reply):
             raise fault

@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 
 from orchestrator.readiness.degenerate import loop_period, noise, one_sign, word_salad
-from orchestrator.readiness.fault import Fault
+from orchestrator.readiness.fault import EMPTY, Fault
 from orchestrator.readiness.markers import (
     CLOSER,
     OPENER,
@@ -149,7 +149,8 @@ def misrouting(run: ProbeRun, request: Query, reply: Reply) -> Fault | None:
         raw = run.server.detokenize(reply.token_ids)
         message = f"About {missing} of {reply.completion_tokens} generated tokens came back in no field"
         return Fault("reasoning_dropped", message + (". The raw generation was" if raw else "."), reply, raw)
-    return None if reply.spoke else Fault("wrong_answer", "The reply is empty.", reply)
+    cause = EMPTY if request.conversation else ""
+    return None if reply.spoke else Fault("wrong_answer", "The reply is empty.", reply, cause=cause)
 
 
 def _unmarked_thoughts(run: ProbeRun, request: Query, reply: Reply) -> str | None:

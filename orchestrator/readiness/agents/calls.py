@@ -3,12 +3,14 @@
 import re
 from typing import Any
 
+from orchestrator.readiness.agents.script import WORDS
 from orchestrator.readiness.fault import Fault
-from orchestrator.readiness.markers import TOOL_MARKUP
-from orchestrator.readiness.reply import Reply, parse_json
+from orchestrator.readiness.markers import TOOL_MARKUP, call_in
+from orchestrator.readiness.reply import Reply, parse_json, text_at
 from orchestrator.readiness.run import Query
 
 _TYPES: dict[str, type] = {"string": str, "integer": int, "boolean": bool}
+_NO_PART_OF_A_PATH = re.compile(r'[<>"\n]')
 
 
 def is_cut(reply: Reply) -> bool:
@@ -42,6 +44,10 @@ def _left_as_text(reply: Reply, tools: dict[str, Any]) -> Fault | None:
             well_formed = parse_json(braces[0]) is not None if braces else bool(re.search(r"</[^<>]+>\s*\Z", left))
             code, what = ("tool_call_dropped", "A further") if reply.calls else ("tool_call_unparsed", "The")
             return Fault(code, f"{what} call was left as text", reply, left, may_be_the_model=not well_formed)
+    # An answer may quote the call that led to it.
+    answered = reply.calls or any(word in reply.content for word in WORDS)
+    if not answered and any(call_in(reply.content, name) for name in tools if name in reply.content):
+        return Fault("tool_call_unparsed", "The call was left as text", reply, reply.content, may_be_the_model=True)
     return None
 
 
@@ -66,13 +72,17 @@ def _call_fault(reply: Reply, call: dict[str, str], tools: dict[str, Any]) -> Fa
         return Fault("tool_call_malformed", flaw, reply, said, cause=flaw, may_be_the_model=may_be_the_model)
 
     if name not in tools:
-        # A name that is simply another is the model's invention.
-        return malformed("A call's name is damaged") if not name or any(known in name for known in tools) else None
+        # Another plain name is the model's invention.
+        damaged = any(name.count(known) > name.isidentifier() for known in tools)
+        return malformed("A call's name is damaged") if damaged or not name else None
     if not isinstance(arguments, dict):
         return malformed("A call's arguments are not one JSON object")
-    if not arguments:
+    declared = tools[name]["parameters"]["properties"]
+    if not arguments.keys() & declared:
         return malformed("A call has lost its arguments", may_be_the_model=True)
-    for key, wanted in tools[name]["parameters"]["properties"].items():
+    if _NO_PART_OF_A_PATH.search(text_at(arguments, "path")):
+        return malformed("An argument keeps some of the call's markup", may_be_the_model=True)
+    for key, wanted in declared.items():
         if key in arguments and type(arguments[key]) is not _TYPES[wanted["type"]]:
             return malformed("An argument has another type than the tool declares", may_be_the_model=True)
     return None

@@ -17,16 +17,32 @@ from orchestrator.readiness.routes import CHAT, Route
 from orchestrator.readiness.run import Query, together
 
 LONG_TOKENS, MOST_OF_THE_CONTEXT, AT_ONCE = 8000, 0.7, 3
+# Repeats of the filler that any context holds, from which the size of a long prompt is foretold.
+_SAMPLE, _UNCUT = 20, 0.85
+_ROOM = "Raise the server's context, and any limit that a proxy sets on a request's size."
 _MISSES = ("context_lost", "garbage_output", "reasoning_unfinished", "wrong_answer")
 
 
 class _Long:
     def __init__(self, player: Player) -> None:
-        server = player.probe.run.server
-        self.player, self.each = player, filler_tokens(server)
-        self.repeats = int(min(LONG_TOKENS, (server.context or 10**9) * MOST_OF_THE_CONTEXT) / self.each)
+        self.player, self.each = player, filler_tokens(player.probe.run.server)
+        self.repeats = int(LONG_TOKENS / self.each)
+        self.shrink()
         self.sound: list[Reply] = []
-        self.can_recall = True
+        self.cached: set[str] = set()
+        self.last = self.fresh(repeats=0)
+        self.short = player.ask(self.last)
+        # Otherwise a miss says nothing about the server, though garbage or a crash still does.
+        self.can_recall = not lacking(self.short, (script.HERON,))
+        sizes = self.short.prompt_tokens, player.glance(self.fresh(repeats=_SAMPLE)).prompt_tokens
+        self.counted = (sizes[1] - sizes[0]) / _SAMPLE if sizes[0] and sizes[1] else 0
+        """Tokens for each repeat, by the server's own count."""
+
+    def shrink(self, sharers: int = 1) -> bool:
+        """To fit the context, as far as it is known. Says whether there was any need."""
+        room = (self.player.probe.run.server.context or 10**9) * MOST_OF_THE_CONTEXT / sharers
+        before, self.repeats = self.repeats, min(self.repeats, int(room / self.each))
+        return self.repeats < before
 
     def fresh(self, word: str = script.HERON, repeats: int | None = None) -> Query:
         repeats = self.repeats if repeats is None else repeats
@@ -36,22 +52,32 @@ class _Long:
 
     def _recalled(self, request: Query, reply: Reply) -> Fault | None:
         sent = int(self.repeats * self.each)
-        cut = reply.prompt_tokens and reply.prompt_tokens < sent / 2
-        if not (lacking(reply, request.question.answers) and (cut or self.can_recall)):
+        # Some servers do not count what came from their cache.
+        cold = request.question.text not in self.cached
+        if cold and 0 < (reply.prompt_tokens or 0) < _UNCUT * self.repeats * self.counted:
+            return Fault("context_lost", f"A prompt of about {sent} tokens is cut to {reply.prompt_tokens}.", reply)
+        if not (self.can_recall and lacking(reply, request.question.answers)):
             return None
-        how = f"cut to {reply.prompt_tokens}" if cut else "misread"
-        message = f"A prompt of about {sent} tokens is {how}. Asked for a word from its start, the model said"
+        message = f"A prompt of about {sent} tokens is misread. Asked for a word from its start, the model said"
         mixed_up = len(lacking(reply, script.WORDS)) < len(script.WORDS)
-        return Fault("context_lost", message, reply, reply.content, may_be_the_model=not (cut or mixed_up))
+        return Fault("context_lost", message, reply, reply.content, may_be_the_model=not mixed_up)
 
     def miss(self, request: Query) -> Fault | None:
         """Once, since a second try would be neither cold nor concurrent."""
+        self.last = request
         try:
             self.sound.append(self.player.ask(request, self._recalled, attempts=1))
         except Fault as fault:
+            if fault.code == "request_rejected":
+                if self.shrink():  # The error has named a context that was not listed.
+                    return self.miss(self.fresh(request.question.answers[0]))
+                size = int(self.repeats * self.each)
+                fault.message, fault.fix = f"The server rejects a prompt of about {size} tokens. {fault.message}", _ROOM
             if fault.code not in _MISSES:
                 raise
             return fault
+        finally:
+            self.cached.add(request.question.text)
         return None
 
     def insist(self, when: str, one_round: Callable[[], list[Fault | None]], case: str = "") -> None:
@@ -69,25 +95,16 @@ class _Long:
 
 def _long_prompts(player: Player) -> None:
     long, run = _Long(player), player.probe.run
-    if lacking(short := player.ask(long.fresh(repeats=0)), (script.HERON,)):
-        # A miss would say nothing about the server, but garbage or a crash still does.
-        long.can_recall = False
-    asked: list[Query] = []
-
-    def cold() -> list[Fault | None]:
-        asked.append(long.fresh())
-        return [long.miss(asked[-1])]
-
-    long.insist("", cold)
-    warm = [replace(asked[-1], stream=stream) for stream in (True, False)]
+    long.insist("", lambda: [long.miss(long.fresh())])
+    warm = [replace(long.last, stream=stream) for stream in (True, False)]
     long.insist("Only on a warm cache: ", lambda: [long.miss(request) for request in warm], "warm_cache")
     # A server may have one context for all its requests, as llama.cpp does.
-    long.repeats = min(long.repeats, int((run.server.context or 10**9) * MOST_OF_THE_CONTEXT / AT_ONCE / long.each))
+    long.shrink(AT_ONCE)
     words = script.WORDS[1 : 1 + AT_ONCE]
     long.insist(
         "Only when long prompts overlap: ", lambda: together(partial(long.miss, long.fresh(word)) for word in words)
     )
-    if short.thought and run.thinks(None) and not any(reply.thought for reply in long.sound):
+    if long.short.thought and run.thinks(None) and not any(reply.thought for reply in long.sound):
         message = f"The model thinks about a short prompt, and about none of {len(long.sound)} long ones."
         fix = "Check that the chat template opens the thought itself. A model that must choose to may stop doing so."
         fault = Fault("thinking_default_wrong", message, long.sound[0], fix=fix)

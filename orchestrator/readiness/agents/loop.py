@@ -1,17 +1,18 @@
 """Tool calls as an agent meets them: in a whole loop, several at once, forced, forbidden and cut short."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
 
 from orchestrator.readiness.agents import script
 from orchestrator.readiness.agents.calls import is_cut, sound_envelope
-from orchestrator.readiness.agents.history import as_history, check_arrival
+from orchestrator.readiness.agents.history import ask_with_history, check_arrival
 from orchestrator.readiness.agents.player import Player
-from orchestrator.readiness.conversation import ToolCall, Turn
+from orchestrator.readiness.conversation import Conversation, ToolCall, Turn
 from orchestrator.readiness.fault import Fault
 from orchestrator.readiness.probe import ATTEMPTS, Judge
 from orchestrator.readiness.reading import transport_fault
-from orchestrator.readiness.reply import Reply, parse_json, text_at
+from orchestrator.readiness.reply import Reply, dig, parse_json, text_at
 from orchestrator.readiness.routes import CHAT, RESPONSES
 from orchestrator.readiness.run import Query
 
@@ -38,9 +39,8 @@ def tool_loop(player: Player) -> None:
             Turn("assistant", reply.content, reply.reasoning, reply.signature, calls),
             *(Turn("tool", result, call_id=call.id) for call, result in zip(calls, results, strict=True)),
         )
-        request = player.request(conversation)
-        with as_history(replace(conversation, shape="its own reply, sent back with the tools' results")):
-            reply = player.ask(request)
+        request = player.request(replace(conversation, shape="its own reply, sent back with the tools' results"))
+        reply = ask_with_history(player, request)
     check_arrival(player, request, reply, fed)
 
 
@@ -73,24 +73,50 @@ def _none_swallowed(player: Player) -> Judge:
     return judge
 
 
-def calls_on_both_paths(player: Player) -> None:
-    """Engines parse streamed and whole replies with separate code."""
-    request, short = replace(player.request(script.LOOP), extra={"temperature": 0}), None
-    judge = _none_swallowed(player)
+def _poorer_path(
+    player: Player, conversation: Conversation, size: Callable[[Reply], int], judge: Judge | None = None
+) -> tuple[Reply, Reply] | None:
+    """Engines parse streams with separate code. The smaller reply and the larger, if one path always has less."""
+    request, short = replace(player.request(conversation), extra={"temperature": 0}), None
     for _ in range(_ROUNDS_OF_BOTH_PATHS + 1):
         replies = {stream: player.ask(replace(request, stream=stream), judge) for stream in (True, False)}
-        counts = {stream: len(reply.calls) for stream, reply in replies.items()}
-        fewer = min(counts, key=counts.__getitem__)
-        if not 0 < counts[fewer] < counts[not fewer] or short not in (None, fewer):
-            return
+        sizes = {stream: size(reply) for stream, reply in replies.items()}
+        fewer = min(sizes, key=sizes.__getitem__)
+        if not 0 < sizes[fewer] < sizes[not fewer] or short not in (None, fewer):
+            return None
         short = fewer
-    bad, good = ("streamed", "whole") if fewer else ("whole", "streamed")
-    message = f"The {good} reply always has {counts[not fewer]} calls, and the {bad} one {counts[fewer]}."
-    raise Fault("tool_call_dropped", message, replies[fewer])
+    return replies[fewer], replies[not fewer]
+
+
+def _path(reply: Reply) -> str:
+    return "streamed" if dig(reply.request, "stream") else "whole"
+
+
+def calls_on_both_paths(player: Player) -> None:
+    if not (pair := _poorer_path(player, script.LOOP, lambda reply: len(reply.calls), _none_swallowed(player))):
+        return
+    fewer, more = pair
+    message = (
+        f"The {_path(more)} reply always has {len(more.calls)} calls, and the {_path(fewer)} one {len(fewer.calls)}."
+    )
+    if len({call["arguments"] for call in more.calls.values()}) <= len(fewer.calls):
+        raise Fault("tool_call_malformed", f"Calls come twice. {message}", more, cause="twice")
+    raise Fault("tool_call_dropped", message, fewer)
+
+
+def _arguments(reply: Reply) -> int:
+    given = (parse_json(call["arguments"]) for call in reply.calls.values())
+    return max((len(one) for one in given if isinstance(one, dict)), default=0)
 
 
 def typed(player: Player) -> None:
-    player.ask(player.request(script.TYPED))
+    """A model may leave an argument out, but not on one path alone."""
+    given = _arguments(player.ask(player.request(script.TYPED)))
+    if 0 < given < len(script.SEARCH["parameters"]["required"]) and (
+        pair := _poorer_path(player, script.TYPED, _arguments)
+    ):
+        message = f"A call loses an argument in {_path(pair[0])} replies only."
+        raise Fault("tool_call_malformed", message, pair[0], cause=message)
 
 
 def forced(player: Player) -> None:

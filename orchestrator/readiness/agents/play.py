@@ -18,12 +18,16 @@ from orchestrator.readiness.run import Query
 Scene = Callable[[Player], object]
 # With the other replies, a fault in one reply of four escapes less than once in a thousand runs.
 REPEATS = 8
+_AGAIN: tuple[Scene, ...] = (
+    partial(history.recall, conversation=script.RESULTS),
+    partial(multibyte.echo, conversation=script.ECHO),
+)
+"""A plain question cannot show what these do, so a required route repeats them too."""
 _SHORT: tuple[Scene, ...] = (
     loop.typed,
-    partial(history.recall, conversation=script.RESULTS),
     partial(history.recall, conversation=script.EARLIER),
     partial(history.recall, conversation=script.NOTED),
-    partial(multibyte.echo, conversation=script.ECHO),
+    *_AGAIN,
 )
 _FURTHER: tuple[Scene, ...] = (loop.forced, loop.cut_short, partial(multibyte.echo, conversation=script.ECHO_IN_A_CALL))
 
@@ -50,6 +54,7 @@ def _scenes(probe: Probe, route: Route) -> Iterator[tuple[Player, Scene]]:
     if probe.required:
         yield replace(usual, stream=False), loop.tool_loop
         yield from ((replace(usual, stream=bool(number % 2)), _repeat) for number in range(REPEATS))
+        yield from ((replace(usual, quick=True), scene) for scene in (history.counting, *_AGAIN * (REPEATS // 2)))
     if probe.required and route is CHAT:
         yield replace(usual, quick=True), loop.forbidden
 

@@ -1,17 +1,14 @@
 """A tool call comes back parsed, with valid arguments, streamed and whole."""
 
-import re
 from functools import partial
 
 from orchestrator.readiness.advice import fix_for
 from orchestrator.readiness.fault import Fault
-from orchestrator.readiness.markers import TOOL_MARKUP
+from orchestrator.readiness.markers import call_in
 from orchestrator.readiness.probe import Probe
 from orchestrator.readiness.questions import TOOL, WEATHER
 from orchestrator.readiness.reply import Reply, parse_json, text_at
 from orchestrator.readiness.run import Query, together
-
-_BARE_CALL = re.compile(rf"""["']name["']\s*:\s*["']{TOOL["name"]}|\A\W*(?:call:)?{TOOL["name"]}\s*[({{]""")
 
 
 def _called(request: Query, reply: Reply) -> Fault | None:
@@ -22,7 +19,7 @@ def _called(request: Query, reply: Reply) -> Fault | None:
     if reply.calls:
         return None
     for text in reply.content, reply.reasoning:
-        if found := TOOL_MARKUP.search(text) or _BARE_CALL.search(text):
+        if found := call_in(text, TOOL["name"]):
             return Fault("tool_call_unparsed", "The call was left as text", reply, text[found.start() :])
     return Fault("tool_call_missing", "The model answered without the tool", reply, reply.content)
 
