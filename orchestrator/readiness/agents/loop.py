@@ -10,6 +10,7 @@ from orchestrator.readiness.agents.history import ask_with_history, check_arriva
 from orchestrator.readiness.agents.player import Player
 from orchestrator.readiness.conversation import Conversation, ToolCall, Turn
 from orchestrator.readiness.fault import Fault
+from orchestrator.readiness.finishing import first_budget
 from orchestrator.readiness.probe import ATTEMPTS, Judge
 from orchestrator.readiness.reading import transport_fault
 from orchestrator.readiness.reply import Reply, dig, parse_json, text_at
@@ -122,7 +123,7 @@ def typed(player: Player) -> None:
 def forced(player: Player) -> None:
     """Agents leave the choice to the model, so a server may refuse this, and its grammar may derail a weak model."""
     request = player.request(script.FORCED)
-    request = replace(request, max_tokens=player.probe.first_budget(request))
+    request = replace(request, max_tokens=first_budget(player.probe, request))
     reply = player.probe.send(request)
     if not reply.failure and (fault := sound_envelope(request, reply)):
         raise fault

@@ -6,6 +6,7 @@ from functools import cache, partial
 from typing import Any
 
 from orchestrator.readiness.fault import Fault
+from orchestrator.readiness.finishing import first_budget
 from orchestrator.readiness.probe import Probe, any_answer
 from orchestrator.readiness.questions import CAPITAL, SCHEMA, Question
 from orchestrator.readiness.reply import Reply, parse_json
@@ -90,7 +91,7 @@ def hidden_thoughts(probe: Probe) -> str:
     """A client that asks for no thoughts must still get its JSON. A server need not know the field."""
     request = Query(CAPITAL, extra=_under(SCHEMA) | {"include_reasoning": False}, stream=False)
     for _ in range(2):
-        reply = probe.send(replace(request, max_tokens=probe.first_budget(request)))
+        reply = probe.send(replace(request, max_tokens=first_budget(probe, request)))
         if reply.failure or reply.spoke or reply.thought or reply.ran_out or not reply.tokens:
             return "Asking for no thoughts does not lose the answer."
     message = f"Under a schema with `include_reasoning: false`, none of {reply.tokens} generated tokens came back."
