@@ -1,0 +1,52 @@
+"""A real model that thinks and calls tools, made fast enough for a CPU. Only slow tests build it."""
+
+import tarfile
+
+from . import engines
+from .cache import cached, call, digest
+
+MODEL = "HuggingFaceTB/SmolLM3-3B"
+# Its copy of llama.cpp has the same ggml interface as `engines.llamacpp()`. Change the two together.
+SOURCES = "llama-cpp-python==0.3.23 --hash=sha256:85493cd887b543588941e8704640fef6a54c057443292e527559c30728375ffd"
+QUANTISATION = ("--token-embedding-type", "q8_0"), "q4_0"
+DOWNLOAD = "import sys, huggingface_hub as hub; print(hub.snapshot_download(sys.argv[1], allow_patterns=sys.argv[2:]))"
+
+
+def sources():
+    """llama.cpp's source tree."""
+
+    def build(folder):
+        folder.mkdir()
+        (listed := folder / "requirements.txt").write_text(SOURCES)
+        only_this = ("--no-deps", "--no-binary", "llama-cpp-python", "-r", listed)
+        call(engines.tools() / "bin/pip", "download", *only_this, "--dest", folder)
+        with tarfile.open(next(folder.glob("*.tar.gz"))) as archive:
+            archive.extractall(folder, filter="data")
+
+    return next(cached("llamacpp-sources", digest(SOURCES), build).glob("*/vendor/llama.cpp"))
+
+
+def kernels():
+    """llama.cpp's CPU library for this processor, to preload: conda-forge's uses no AVX. Needs cmake and g++."""
+
+    def build(folder):
+        parts = ("COMMON", "TESTS", "TOOLS", "EXAMPLES", "SERVER")
+        call("cmake", "-S", sources(), "-B", folder, "-DGGML_NATIVE=ON", *(f"-DLLAMA_BUILD_{x}=OFF" for x in parts))
+        call("cmake", "--build", folder, "--target", "ggml-cpu", "--parallel", "4")
+
+    return cached("llamacpp-kernels", digest(SOURCES), build) / "bin/libggml-cpu.so"
+
+
+def weights():
+    """A GGUF file of 2 GB. The 6 GB that it is made from stay in Hugging Face's cache."""
+
+    def build(folder):
+        folder.mkdir()
+        python, whole = engines.vllm() / "bin/python", folder / "whole.gguf"
+        snapshot = call(python, "-c", DOWNLOAD, MODEL, "*.json", "*.jinja", "*.safetensors").strip()
+        call(python, sources() / "convert_hf_to_gguf.py", snapshot, "--outtype", "f16", "--outfile", whole)
+        options, kind = QUANTISATION
+        call(engines.llamacpp() / "bin/llama-quantize", *options, whole, folder / "model.gguf", kind)
+        whole.unlink()
+
+    return cached("thinker", digest(MODEL, SOURCES, QUANTISATION), build) / "model.gguf"

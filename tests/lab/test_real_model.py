@@ -1,0 +1,47 @@
+"""The default probes against a model that really thinks, where every false alarm shows."""
+
+import json
+from urllib.request import Request, urlopen
+
+import pytest
+
+import orchestrator
+from tests.lab.rig import thinker
+from tests.lab.toy.serve import URL, serving
+from tests.readiness.simulator import found
+
+pytestmark = pytest.mark.slow
+
+# One slot for each request that the probes have open at once.
+ARGS = {"parallel": 32, "kv-unified": True, "ctx-size": 49152, "threads-http": 64}
+CALL = {"id": "1", "type": "function", "function": {"name": "earlier_call", "arguments": "{}"}}
+HISTORY = {
+    "tools": [{"type": "function", "function": {"name": "offered_tool", "parameters": {"type": "object"}}}],
+    "messages": [
+        {"role": "system", "content": "first_system"},
+        {"role": "user", "content": "Go."},
+        {"role": "assistant", "content": "", "tool_calls": [CALL]},
+        {"role": "tool", "content": "tool_result", "tool_call_id": "1"},
+        {"role": "system", "content": "later_system"},
+        {"role": "user", "content": "Go on."},
+    ],
+}
+
+
+def left_out_of_the_prompt():
+    """The truth, from the engine and without the probes."""
+    with urlopen(Request(f"{URL}/apply-template", json.dumps(HISTORY).encode()), timeout=60) as reply:
+        prompt = json.load(reply)["prompt"]
+    parts = ("offered_tool", "first_system", "earlier_call", "tool_result", "later_system")
+    return [part for part in parts if part not in prompt]
+
+
+def test_smollm3_on_llamacpp_chats_but_serves_no_agent(tmp_path):
+    """llama.cpp learns the form of a call from how the template renders one, and this template renders none."""
+    (tmp_path / "toy.gguf").symlink_to(thinker.weights())
+    with serving("llamacpp", tmp_path, ARGS, model=tmp_path, env={"LD_PRELOAD": str(thinker.kernels())}):
+        assert left_out_of_the_prompt() == ["earlier_call", "later_system"]
+        readiness = orchestrator.probe(URL, thinking="on", of_a_deployment=True, timeout=600, progress=print)
+    (tmp_path / "readiness.json").write_text(readiness.model_dump_json(indent=1))
+    assert (readiness.verdict, found(readiness)) == ("ready", ["warning tool_call_unparsed"])
+    assert [name for name, client in readiness.clients.items() if client.status == "works"] == ["openai"]
