@@ -138,7 +138,7 @@ _SETTINGS = {
     "reasoning_leaked": ("jinja=true", "reasoning-format=deepseek"),
     "answer_in_reasoning": ("reasoning={seen_state}",),
     "thinking_default_wrong": ("reasoning={thinking}",),
-    "tool_call_unparsed": ("jinja=true",),
+    "tool_call_unparsed": ("jinja=true", "chat-template-file=./TEMPLATE.jinja"),
     **dict.fromkeys(
         ("history_rejected", "history_lost", "tool_call_malformed", "tool_call_dropped"),
         ("chat-template-file=./TEMPLATE.jinja",),

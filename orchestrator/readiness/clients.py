@@ -43,6 +43,11 @@ def _breaks(name: str, client: _Client, probe: Probe, fault: Fault) -> bool:
             return fault.code in _NOT_ABOUT_TOOLS
         # opencode sends one system message.
         return not (name == "opencode" and fault.cause == NOTED.shape)
+    if probe.name == "tools" and client.route is not CHAT:
+        # All routes share the template and the parser, which is why a deployment's others were then not tried.
+        expected = probe.run.expected
+        skipped = expected.of_a_deployment and not expected.requires(client.route.capability)
+        return skipped and fault is probe.fault and not fault.message.startswith("Only when")
     if client.route is not CHAT or probe.name not in (*_EVERY_CLIENT, *client.needs):
         return False
     if probe.name == "tools" or not probe.run.dialect.stream:

@@ -36,7 +36,7 @@ def _room(request: Query, context: int) -> int:
 
 
 def _most(probe: "Probe", request: Query) -> int:
-    return min(probe.run.budget.most, _room(request, probe.run.server.context or 10**9))
+    return min(probe.run.budget.most, request.most_tokens, _room(request, probe.run.server.context or 10**9))
 
 
 def _is_unseen(probe: "Probe", request: Query) -> bool:

@@ -63,7 +63,10 @@ def _confirmed(probe: "Probe", request: Query, reply: Reply, fault: Fault) -> Re
     again = _with_raw_tokens(probe, request)
     repeated = misrouting(run, request, again)
     # Markers are proof at first sight: a model that decides for itself may not think the second time.
-    if repeated is None and split_thoughts(reply.content)[1] == reply.content:
+    # Not so once the parser has taken a thought out, since the model may then have closed it twice.
+    unmarked = split_thoughts(reply.content)[1] == reply.content
+    if repeated is None and (unmarked or reply.thought):
+        fault.may_be_the_model |= not unmarked
         probe.note_escaped(fault)
         return again
     if repeated and repeated.code == fault.code:

@@ -44,6 +44,8 @@ class Query:
     conversation: Conversation | None = None
     """What is sent, where that is more than the question."""
     route: Route = CHAT
+    most_tokens: int = 10**9
+    """Its budget does not grow past this."""
 
 
 @dataclass

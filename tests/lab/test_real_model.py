@@ -44,4 +44,4 @@ def test_smollm3_on_llamacpp_chats_but_serves_no_agent(tmp_path):
         readiness = orchestrator.probe(URL, thinking="on", of_a_deployment=True, timeout=600, progress=print)
     (tmp_path / "readiness.json").write_text(readiness.model_dump_json(indent=1))
     assert (readiness.verdict, found(readiness)) == ("ready", ["warning tool_call_unparsed"])
-    assert [name for name, client in readiness.clients.items() if client.status == "works"] == ["openai"]
+    assert [client.status for client in readiness.clients.values()] == ["works", "broken", "broken", "broken"]

@@ -2,8 +2,11 @@
 
 import itertools
 
+import pytest
+
 from orchestrator.readiness import run as probe_run
-from tests.readiness.simulator import Said, error, found, probed, prose, simulate
+from tests.readiness.agent_server import Answer, serving_agents
+from tests.readiness.simulator import THOUGHT, Said, error, found, probed, prose, simulate
 
 
 def wrong_parser(asked, said):
@@ -62,3 +65,32 @@ def test_a_server_error_that_a_retry_escapes_is_counted():
     numbers = itertools.count()
     readiness = probed(lambda asked, said: next(numbers) == 2 and error(502, "Bad gateway"))
     assert (found(readiness), readiness.findings[0].seen.times) == (["warning server_error"], 1)
+
+
+@pytest.mark.parametrize(
+    "slip",
+    [Said('\n</think>\n{"name": "get_weather"}', THOUGHT), Said('{"name": "get_weather", "arguments": {}}', THOUGHT)],
+    ids=["a thought closed twice", "a call without its tags"],
+)
+def test_a_real_models_slips_are_not_the_parsers(slip):
+    slips = [slip] * (1 if "think" in slip.content else 2)
+    readiness = probed(lambda asked, said: asked.tools and not asked.stream and slips and slips.pop(), require="tools")
+    assert readiness.ready and not slips
+    assert {finding.severity for finding in readiness.findings} <= {"info"}
+
+
+def test_no_calls_on_chat_is_no_calls_for_any_agent():
+    readiness = probed(lambda asked, said: asked.tools and Said("<tool_call>{}</tool_call>"), of_a_deployment=True)
+    assert [one.status for one in readiness.clients.values()] == ["works", "broken", "broken", "broken"]
+
+
+def test_unasked_agent_probes_do_not_wait_for_a_long_thought():
+    def parser(prompt, said):
+        budget = prompt.body.get("max_tokens") or prompt.body["max_output_tokens"]
+        dwells = said.thought and "code word" in prompt.text and budget > 16
+        return dwells and Answer(thought=prose(budget)[: 4 * budget], finish="length", spent=budget)
+
+    with serving_agents(parser=parser) as server:
+        readiness = server.probe(of_a_deployment=True)
+    assert (found(readiness), {one.status for one in readiness.clients.values()}) == ([], {"works"})
+    assert max(one.body.get("max_output_tokens", 0) for one in server.prompts) == 512

@@ -69,7 +69,7 @@ def lacking(reply: Reply, words: tuple[str, ...]) -> tuple[str, ...]:
 def lost(conversation: Conversation, word: str, reply: Reply, proof: str) -> Fault:
     role = next(turn.role for turn in conversation.turns if word in turn.text)
     cause = conversation.shape if role == "note" else role
-    message = f"{_PARTS[role]} does not reach the model: {proof}. The reply was"
+    message = f"{_PARTS[role]} does not reach the model: {proof}." + " The reply was" * bool(reply.content.strip())
     return Fault("history_lost", message, reply, reply.content, cause=cause)
 
 
@@ -101,7 +101,7 @@ def recall(player: Player, conversation: Conversation) -> None:
     for _ in range(ATTEMPTS - 1):
         missing = missing and lacking(reply := ask_with_history(player, request), missing)
     # A model that makes one more call has not yet said what it knows.
-    if not missing or reply.calls:
+    if not missing or reply.calls or reply.ran_out:
         return
     if not lacking(player.ask(player.request(script.told_outright(conversation, words), *words)), words):
         raise lost(conversation, missing[0], reply, "it repeats the same word from a question, and never from there")

@@ -92,5 +92,7 @@ def agents(probe: Probe, route: Route) -> str:
     play_all(_scenes(probe, route))
     if not (probe.faults or any(exchange.tool_calls for exchange in probe.exchanges)):
         player = Player(probe, route)
-        player.ask(player.request(script.ONE_CALL), _called)
+        if not (reply := player.ask(player.request(script.ONE_CALL), _called)).calls:
+            fix = f"To wait for it, add `{route.capability}` to `ready.require`."
+            raise Fault("budget_exhausted", f"No call came within {reply.budget} tokens.", reply, fix=fix)
     return f"Tool loops, histories and multi-byte text work on {route}."

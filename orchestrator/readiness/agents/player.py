@@ -17,6 +17,8 @@ from orchestrator.readiness.run import Query, together
 
 # The least that `/v1/responses` takes.
 FEWEST_TOKENS = 16
+# What nobody asked for must not hold up the verdict. A reply that is cut off still shows what reached the model.
+UNASKED_THOUGHT, UNASKED_ANSWER = 512, 160
 _GONE = ("unreachable", "generation_hung")
 _PADDING = "_then_the_river_and_the_mill_and_the_road_to_the_sea"
 
@@ -33,7 +35,10 @@ class Player:
         run = self.probe.run
         off = self.quick and self.route is CHAT and run.can_switch and not run.ledger.misroutes(thinking=False)
         question = Question(conversation.question.text, answers, brief=bool(answers))
-        return Query(question, False if off else None, stream=self.stream, conversation=conversation, route=self.route)
+        query = Query(question, False if off else None, stream=self.stream, conversation=conversation, route=self.route)
+        if self.probe.required:
+            return query
+        return replace(query, most_tokens=UNASKED_ANSWER if off and not run.thinks(False) else UNASKED_THOUGHT)
 
     def ask(self, request: Query, judge: Judge | None = None, attempts: int = ATTEMPTS) -> Reply:
         """Whatever else is judged, any call in the reply must be sound."""
@@ -41,7 +46,12 @@ class Player:
         def judged(request: Query, reply: Reply) -> Fault | None:
             return sound_calls(request, reply) or (judge(request, reply) if judge else None)
 
-        return self.probe.ask(request, judged, attempts)
+        try:
+            return self.probe.ask(request, judged, attempts)
+        except Fault as fault:
+            if self.probe.required or fault.code != "budget_exhausted" or not fault.reply or fault.reply.failure:
+                raise
+            return fault.reply
 
     def glance(self, request: Query) -> Reply:
         """Unjudged, and with no room to answer: for its status and the size of its prompt."""

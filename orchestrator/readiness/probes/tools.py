@@ -4,8 +4,8 @@ from functools import partial
 
 from orchestrator.readiness.advice import fix_for
 from orchestrator.readiness.fault import Fault
-from orchestrator.readiness.markers import call_in
-from orchestrator.readiness.probe import Probe
+from orchestrator.readiness.markers import TOOL_MARKUP, call_in
+from orchestrator.readiness.probe import ATTEMPTS, Probe
 from orchestrator.readiness.questions import TOOL, WEATHER
 from orchestrator.readiness.reply import Reply, parse_json, text_at
 from orchestrator.readiness.run import Query, together
@@ -20,13 +20,16 @@ def _called(request: Query, reply: Reply) -> Fault | None:
         return None
     for text in reply.content, reply.reasoning:
         if found := call_in(text, TOOL["name"]):
-            return Fault("tool_call_unparsed", "The call was left as text", reply, text[found.start() :])
+            left, bare = text[found.start() :], not TOOL_MARKUP.search(text)
+            return Fault("tool_call_unparsed", "The call was left as text", reply, left, may_be_the_model=bare)
     return Fault("tool_call_missing", "The model answered without the tool", reply, reply.content)
 
 
-def _attempt(probe: Probe, stream: bool) -> Fault | None:
+def _attempt(probe: Probe, stream: bool, attempts: int = 2) -> Fault | None:
     try:
-        probe.ask(Query(WEATHER, extra={"tools": [{"type": "function", "function": TOOL}]}, stream=stream), _called, 2)
+        probe.ask(
+            Query(WEATHER, extra={"tools": [{"type": "function", "function": TOOL}]}, stream=stream), _called, attempts
+        )
     except Fault as fault:
         if fault.code == "request_rejected":
             fault.fix = fix_for(probe.run, "tool_call_unparsed")
@@ -41,6 +44,9 @@ def tools(probe: Probe) -> str:
     if len(faults) == len(paths):
         raise faults[0]
     # One path works. A model that only sometimes chooses the tool says nothing against the other.
+    if faults and faults[0].code == "tool_call_unparsed" and faults[0].may_be_the_model:
+        # So does one that now and then forgets a call's tags.
+        faults = list(filter(None, [_attempt(probe, stream=not outcomes[0], attempts=ATTEMPTS)]))
     if faults and (fault := faults[0]).code != "tool_call_missing":
         fault.message = f"Only when {'not ' if outcomes[0] else ''}streamed: {fault.message}"
         if fault.code == "tool_call_unparsed" and not outcomes[0]:
