@@ -18,7 +18,7 @@ from orchestrator.readiness.transcript import exchange_of
 from orchestrator.results import Exchange, ProbeResult
 
 Judge = Callable[[Query, Reply], Fault | None]
-ATTEMPTS = 3
+ATTEMPTS, KEPT = 3, 12
 # A model chooses afresh each time whether to think and for how long, so these take several replies to show.
 _NOT_SHOWN_BY_ONE = (
     "wrong_answer",
@@ -76,12 +76,16 @@ class Probe:
         return self.fault is None
 
     def result(self) -> ProbeResult:
+        exchanges = self.exchanges
+        if self.name.startswith(_AGENT_PROBES):
+            # Dozens of sound conversations would make each record a megabyte.
+            exchanges = [exchange_of(fault.reply, self.run.redact) for fault in self.faults[:KEPT] if fault.reply]
         return ProbeResult(
             name=self.name,
             outcome=self.outcome,
             required=self.required,
             summary=self.summary,
-            exchanges=tuple(self.exchanges),
+            exchanges=tuple(exchanges),
             arms=self.arms,
         )
 
