@@ -49,10 +49,11 @@ def restore(node):
     wanted = {MANAGEMENT: node.address} | {twin: f"{subnet}.{10 + node.index}" for twin, subnet in TWINS.items()}
     links, commands = interfaces(node.netns), []
     for name, address in wanted.items():
-        held = {f"{one['local']}/{one['prefixlen']}" for one in links[name]["addr_info"] if one["family"] == "inet"}
-        if held != {f"{address}/24"}:
-            commands += [f"address del {other} dev {name}" for other in held if other != f"{address}/24"]
-            commands.append(f"address replace {address}/24 dev {name}")
+        # NetworkManager leaves addresses that have no route of their own, so the next loss of the link would last.
+        held = [one for one in links[name]["addr_info"] if one["family"] == "inet"]
+        if [(one["local"], one["prefixlen"], one.get("noprefixroute")) for one in held] != [(address, 24, None)]:
+            commands += [f"address del {one['local']}/{one['prefixlen']} dev {name}" for one in reversed(held)]
+            commands.append(f"address add {address}/24 dev {name}")
         if links[name].get("qdisc") not in ("noop", "noqueue"):
             call("tc", "-n", node.netns, "qdisc", "del", "dev", name, "root")
         commands.append(f"link set {name} mtu 1500 up")
