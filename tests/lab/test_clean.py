@@ -1,9 +1,12 @@
 """`clean` against real Docker on two nodes."""
 
+import pytest
+
 from tests.lab.driving import STATE, answers, codes, fresh, run_json, up
 from tests.lab.test_staging import build_image, image_id
 
 
+@pytest.mark.slow
 def test_it_spares_what_runs_and_what_passed_and_removes_the_rest(lab):
     fresh(lab)
     build_image(lab.head, "served", "served")

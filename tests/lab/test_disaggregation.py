@@ -61,6 +61,7 @@ def assert_down_leaves_nothing(lab):
     assert run_json(lab, "status")["deployments"] == []
 
 
+@pytest.mark.slow
 def test_prefill_and_decode_on_one_host_are_started_repaired_and_stopped_as_one(lab):
     head = fresh(lab).head
     head.set_gpus(2, 81920)

@@ -22,7 +22,7 @@ from tests.lab.driving import (
 )
 from tests.lab.rig import GIB, recipes, wait_for
 
-PHASES = ("prepare", "evict", "launch", "watch", "probe")
+PHASES = ("evict", "watch", *(pytest.param(one, marks=pytest.mark.slow) for one in ("prepare", "launch", "probe")))
 HOOK = """\
 import http.server
 class Hook(http.server.BaseHTTPRequestHandler):
@@ -64,6 +64,7 @@ def assert_back(lab, report, trigger):
     assert answers(lab)
 
 
+@pytest.mark.slow
 def test_power_cut(lab):
     """1. Both nodes lose power, the worker is a minute late, and glm starts itself"""
     lab.recipe("chat", "vllm-ray")
@@ -125,6 +126,7 @@ def test_rank_killed(lab):
     assert all(old != new for old, new in zip(before, lab.each(containers), strict=True))
 
 
+@pytest.mark.slow
 def test_frozen_worker(lab):
     """5. The worker is frozen while /health is 200"""
     lab.recipe("chat", "vllm", hang_after="8s", ready={"token_timeout": "8s"})

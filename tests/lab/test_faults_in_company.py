@@ -55,6 +55,7 @@ def test_a_teammate_and_a_new_key(lab):
     )
 
 
+@pytest.mark.slow
 def test_two_heads_and_a_renamed_node(lab):
     """Two heads want one node; a node is renamed while it serves"""
     laptop = Laptop(lab, "owner")

@@ -269,6 +269,7 @@ def test_root_asks_once_and_refuses_cleanly(lab, laptop):
         lab.each(lambda node: node.allow_sudo())
 
 
+@pytest.mark.slow
 def test_uninstall_leaves_only_models_and_records_unless_asked(clean_lab, package, request):
     lab = clean_lab
 

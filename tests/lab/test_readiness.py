@@ -151,7 +151,8 @@ def test_the_default_thinking_incident(tmp_path):
     assert not of_no_use(readiness)
 
 
-@pytest.mark.parametrize("engine", ["vllm", pytest.param("sglang", marks=slow)])
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+@slow
 def test_template_off_and_parser_on(engine, tmp_path):
     with serving(engine, tmp_path, PARSERS[engine], model=with_template(tmp_path, off_unless_asked)):
         readiness = orchestrator.probe(URL)
@@ -171,7 +172,8 @@ def test_wrong_parsers(tmp_path):
     ]
 
 
-@pytest.mark.parametrize("model", ["toy", pytest.param("smollm", marks=slow)])
+@pytest.mark.parametrize("model", ["toy", "smollm"])
+@slow
 def test_random_weights(model, tmp_path):
     folder, args = (engines.TOY, PARSERS["vllm"]) if model == "toy" else (engines.smollm(), {"max-model-len": 2048})
     with serving("vllm", tmp_path, args | {"load-format": "dummy"}, model=folder):

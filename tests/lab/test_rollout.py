@@ -73,6 +73,7 @@ def test_sglang_is_ready_on_two_nodes_behind_a_key_that_nothing_shows(lab):
     assert_down_leaves_nothing(lab)
 
 
+@pytest.mark.slow
 def test_a_mod_cures_default_thinking_on_sglang(lab):
     broken = "{%- if enable_thinking is not defined %}{%- set enable_thinking = false %}{%- endif %}\n" + TEMPLATE
     lab.head.write(f"{recipes.MODEL}/chat_template.jinja", broken)

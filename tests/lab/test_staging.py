@@ -73,6 +73,7 @@ def copiers(lab):
     return [node for node in lab.nodes if node.run("pgrep -f 'm\\[.job.\\]'", check=False).stdout]
 
 
+@pytest.mark.slow
 def test_init_then_up_with_a_hub_name_and_an_image_that_only_the_head_has(clean_lab):
     lab = clean_lab
     lab.head.run(

@@ -90,6 +90,7 @@ def who_answered(printed):
     return reply["model"]
 
 
+@pytest.mark.slow
 def test_the_walkthrough_leads_to_an_answer_a_swap_and_a_reboot(lab, type_in, clone):
     answered = []
     for line in commands("docs/walkthrough.md"):
