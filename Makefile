@@ -3,6 +3,8 @@ VENV := .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 PYTEST := $(BIN)/python -m pytest
+SLOW := $(PYTEST) -v -m slow --durations 15
+SPEEDS := tests/lab/test_measuring.py
 
 .PHONY: demo demo-deps test lint test-lab test-slow faults bench lab-up lab-down lab-demo lock
 
@@ -31,8 +33,10 @@ test: lint
 test-lab: $(READY)
 	$(PYTEST) tests/lab -m "not slow" --durations 15
 
+# Each worker starts a lab of its own. The tests that compare speeds need a quiet machine.
 test-slow: $(READY)
-	$(PYTEST) tests/lab -m slow --durations 15
+	ORCHESTRATE_LAB= $(SLOW) tests/lab --ignore $(SPEEDS) -n 2 --dist loadfile --no-loadscope-reorder; \
+	status=$$?; $(SLOW) $(SPEEDS) && exit $$status
 
 faults: $(READY)
 	$(PYTEST) tests/lab/test_faults*.py -q -p tests.lab.fault_table

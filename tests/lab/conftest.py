@@ -5,6 +5,17 @@ import pytest
 
 from tests.lab.rig import Lab, is_running
 
+# What a test leaves running in the lab would slow down those that use none, and so never reset it.
+WITHOUT_NODES = ("real_model", "agents", "readiness")
+LONGEST = ("walk", "faults", "disaggregation", "new", "staging", "preflight", "gateway", "rollout", "import", "rig")
+
+
+def pytest_collection_modifyitems(config, items):
+    """The slow set starts with its longest files, so that its workers end together."""
+    if config.option.markexpr == "slow":
+        places = {f"test_{name}": place for place, name in enumerate(WITHOUT_NODES + LONGEST)}
+        items.sort(key=lambda item: places.get(item.path.stem, len(places)))
+
 
 @pytest.fixture(scope="session")
 def lab():

@@ -71,7 +71,7 @@ def test_without_the_cpu_engine_the_demo_says_why_and_shows_the_flagships_plan(m
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("lab")
+@pytest.mark.usefixtures("clean_lab")
 def test_the_lab_demo_replays_the_relaunch_incident():
     command = [sys.executable, "-m", "tests.lab.incident"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=900, cwd=demo.CHECKOUT)

@@ -129,7 +129,7 @@ def test_rank_killed(lab):
 @pytest.mark.slow
 def test_frozen_worker(lab):
     """5. The worker is frozen while /health is 200"""
-    lab.recipe("chat", "vllm", hang_after="8s", ready={"token_timeout": "8s"})
+    lab.recipe("chat", "vllm", hang_after="8s")
     up(lab)
     lab.worker.run("docker pause orchestrate-chat-spark-b")
     assert codes(run_json(lab, "check", expect=1)) == ["generation_hung"]

@@ -85,7 +85,7 @@ def test_init_then_up_with_a_hub_name_and_an_image_that_only_the_head_has(clean_
     lab.recipe("smol", "vllm", model=engines.SMOLLM, nodes=["spark-b"], container={"image": "home-made"}, args=args)
     run_json(lab, "init", "spark-a.local", "spark-b.local")
     with serving_hub(lab) as env:
-        report = run_json(lab, "up", "smol", env=env)
+        report = run_json(lab, "up", "smol", env=env, timeout=1500)
     assert (report["verdict"], report["revision"]) == ("ready", hub.commit(engines.smollm()))
     assert image_id(lab.worker, "home-made") == image
     lab.orchestrate("down", check=True)
