@@ -2,13 +2,15 @@
 
 import array
 import random
+from functools import partial
 
 import pytest
 
 import orchestrator
+from orchestrator.readiness.run import together
 from tests.lab import agents
 from tests.lab.driving import answers, codes, fresh, next_report, run_json, up
-from tests.lab.rig import engines, recipes
+from tests.lab.rig import engines, recipes, thinker
 from tests.lab.test_readiness import PARSERS
 from tests.lab.toy.serve import URL, serving, with_template
 from tests.readiness.simulator import found
@@ -48,10 +50,10 @@ TEMPLATES = {
 }
 
 
-def with_changed_template(engine, folder, change, args=None):
+def with_changed_template(engine, folder, change, args=None, env=None):
     model = with_template(folder, change)
     named = {"chat-template-file": str(model / "chat_template.jinja")} if engine == "llamacpp" else {}
-    return serving(engine, folder, PARSERS[engine] | named | (args or {}), model=model)
+    return serving(engine, folder, PARSERS[engine] | named | (args or {}), model=model, env=env)
 
 
 def faults(readiness):
@@ -64,10 +66,16 @@ def faults(readiness):
 def test_a_healthy_engine_passes_every_time(engine, runs, tmp_path):
     # This vLLM really loses the JSON under `include_reasoning: false`.
     own = {"warning reasoning_dropped"} if engine == "vllm" else set()
-    with serving(engine, tmp_path, PARSERS[engine]):
-        for _ in range(runs):
-            readiness = orchestrator.probe(URL, thinking="on", require=ROUTES)
-            assert (readiness.verdict, faults(readiness)) == ("ready", own), readiness.findings
+    # llama.cpp has one context for all its requests, in which two runs' long prompts would not fit.
+    at_once = 1 if engine == "llamacpp" else 2
+    # With the lab's usual room, SGLang batches few requests, and one run would empty the other's warm cache.
+    room = {"max-total-tokens": 65536} if engine == "sglang" else {}
+    env = thinker.preloading() if engine == "llamacpp" and runs > 1 else None
+    run = partial(orchestrator.probe, URL, thinking="on", require=ROUTES)
+    with serving(engine, tmp_path, PARSERS[engine] | room, env=env):
+        for _ in range(runs // at_once):
+            for readiness in together([run] * at_once):
+                assert (readiness.verdict, faults(readiness)) == ("ready", own), readiness.findings
 
 
 @pytest.mark.parametrize(
@@ -122,7 +130,7 @@ def test_a_server_without_eyes(tmp_path):
 def test_the_clients_line_agrees_with_the_real_agents(change, expected, tmp_path):
     programs, context = {"codex": agents.codex(), "opencode": agents.opencode()}, 32768
     roomy = {"ctx-size": context, "override-kv": f"qwen3.context_length=int:{context}", "n-predict": 1024}
-    with with_changed_template("llamacpp", tmp_path, change, roomy):
+    with with_changed_template("llamacpp", tmp_path, change, roomy, thinker.preloading()):
         clients = orchestrator.probe(URL, of_a_deployment=True).clients
         really = agents.finish_a_turn(programs, URL, "toy", context, tmp_path / "home")
     assert {name: clients[name].status for name in really} == really == expected

@@ -13,7 +13,7 @@ import pytest
 from tests.lab.driving import STATE, Laptop, codes, containers, fresh, head_key, reports, status_with
 from tests.lab.rig import wait_for
 
-STEPS, SEED = 60, int(os.environ.get("WALK_SEED", "1"))
+STEPS, SEED = int(os.environ.get("WALK_STEPS", "60")), int(os.environ.get("WALK_SEED", "1"))
 PORTS, RANKS = {"chat": 8000, "small": 8001}, {"chat": 2, "small": 1}
 LOOK = f"sh {STATE}/repair.sh python3"
 

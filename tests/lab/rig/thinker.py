@@ -37,6 +37,10 @@ def kernels():
     return cached("llamacpp-kernels", digest(SOURCES), build) / "bin/libggml-cpu.so"
 
 
+def preloading():
+    return {"LD_PRELOAD": str(kernels())}
+
+
 def weights():
     """A GGUF file of 2 GB. The 6 GB that it is made from stay in Hugging Face's cache."""
 
