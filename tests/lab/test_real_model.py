@@ -8,7 +8,6 @@ import pytest
 import orchestrator
 from tests.lab.rig import thinker
 from tests.lab.toy.serve import URL, serving
-from tests.readiness.simulator import found
 
 pytestmark = pytest.mark.slow
 
@@ -39,9 +38,11 @@ def left_out_of_the_prompt():
 def test_smollm3_on_llamacpp_chats_but_serves_no_agent(tmp_path):
     """llama.cpp learns the form of a call from how the template renders one, and this template renders none."""
     (tmp_path / "toy.gguf").symlink_to(thinker.weights())
-    with serving("llamacpp", tmp_path, ARGS, model=tmp_path, env={"LD_PRELOAD": str(thinker.kernels())}):
+    with serving("llamacpp", tmp_path, ARGS, model=tmp_path, env=thinker.preloading()):
         assert left_out_of_the_prompt() == ["earlier_call", "later_system"]
         readiness = orchestrator.probe(URL, thinking="on", of_a_deployment=True, timeout=600, progress=print)
     (tmp_path / "readiness.json").write_text(readiness.model_dump_json(indent=1))
-    assert (readiness.verdict, found(readiness)) == ("ready", ["warning tool_call_unparsed"])
+    # The model samples, and a slip that another try is free of is noted as `info`.
+    lasting = [f"{one.severity} {one.code}" for one in readiness.findings if not (one.seen and one.severity == "info")]
+    assert (readiness.verdict, lasting) == ("ready", ["warning tool_call_unparsed"]), readiness.findings
     assert [client.status for client in readiness.clients.values()] == ["works", "broken", "broken", "broken"]
