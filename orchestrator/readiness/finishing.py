@@ -2,9 +2,9 @@
 
 import re
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from orchestrator.config.ready import Budget
+from orchestrator.readiness.evidence import Evidence
 from orchestrator.readiness.fault import Fault
 from orchestrator.readiness.reading import (
     garbage,
@@ -20,9 +20,6 @@ from orchestrator.readiness.routes import CHAT
 from orchestrator.readiness.run import Query
 from orchestrator.readiness.transcript import exchange_of
 
-if TYPE_CHECKING:
-    from orchestrator.readiness.probe import Probe
-
 GROWTH, ROOMY = 16, 512
 _STUCK = "The thoughts go round in circles, so check the server's sampling against the model card."
 _TOO_LONG = re.compile(r"context|max_(?:completion_|new_)?tokens|max_model_len", re.IGNORECASE)
@@ -35,23 +32,23 @@ def _room(request: Query, context: int) -> int:
     return max(context - len(sent) // 4 - 64, 16)
 
 
-def _most(probe: "Probe", request: Query) -> int:
+def _most(probe: Evidence, request: Query) -> int:
     return min(probe.run.budget.most, request.most_tokens, _room(request, probe.run.server.context or 10**9))
 
 
-def _is_unseen(probe: "Probe", request: Query) -> bool:
+def _is_unseen(probe: Evidence, request: Query) -> bool:
     """Nothing shows that a whole reply has gone wrong until its end, so it gets only what streams have needed."""
     return probe.run.dialect.stream and not request.stream
 
 
-def first_budget(probe: "Probe", request: Query) -> int:
+def first_budget(probe: Evidence, request: Query) -> int:
     run, start = probe.run, probe.run.budget.start
     if _is_unseen(probe, request):
         start = min(start, max(Budget.parse(run.expected.budget).start, 2 * run.longest_reply))
     return min(request.max_tokens or start, _most(probe, request))
 
 
-def finished(probe: "Probe", request: Query) -> Reply:
+def finished(probe: Evidence, request: Query) -> Reply:
     """A reply that reached its end. When the budget runs out, change one thing at a time."""
     first, most = replace(request, max_tokens=first_budget(probe, request)), _most(probe, request)
     arms = [_delivered(probe, first)]
@@ -70,7 +67,7 @@ def finished(probe: "Probe", request: Query) -> Reply:
     return _exhausted(probe, first, arms, answered=answered)
 
 
-def _exhausted(probe: "Probe", first: Query, arms: list[Reply], *, answered: bool) -> Reply:
+def _exhausted(probe: Evidence, first: Query, arms: list[Reply], *, answered: bool) -> Reply:
     run, last = probe.run, arms[-1]
     loops, stutters = (not answered and all(map(test, arms)) for test in (thoughts_loop, thoughts_stutter))
     confirmed = len(arms) > 1 or last.budget >= ROOMY
@@ -96,7 +93,7 @@ def _exhausted(probe: "Probe", first: Query, arms: list[Reply], *, answered: boo
     return last
 
 
-def _delivered(probe: "Probe", request: Query) -> Reply:
+def _delivered(probe: Evidence, request: Query) -> Reply:
     """A reply that arrived intact and is text."""
     reply = probe.send(request)
     while reply.status in (400, 422) and _TOO_LONG.search(reply.error) and reply.budget > 32:

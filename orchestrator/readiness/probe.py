@@ -1,35 +1,21 @@
-"""One named check, which asks again until a miss can be trusted, and keeps what it has found."""
+"""One named check, which asks again until a miss can be trusted."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Literal
 
-from orchestrator.findings import Finding, Seen, Severity
-from orchestrator.readiness.advice import finding_for, message_of
-from orchestrator.readiness.fault import EMPTY, NO_VERDICT, Fault, Skipped
-from orchestrator.readiness.reading import (
-    thoughts_loop,
-)
+from orchestrator.readiness.evidence import AGENT_PROBES, Evidence
+from orchestrator.readiness.fault import NO_VERDICT, Fault, Skipped
+from orchestrator.readiness.reading import thoughts_loop
 from orchestrator.readiness.reply import Reply
 from orchestrator.readiness.rerouting import routed
-from orchestrator.readiness.routes import ROUTES
 from orchestrator.readiness.run import ProbeRun, Query
 from orchestrator.readiness.transcript import exchange_of
-from orchestrator.results import Exchange, ProbeResult
+from orchestrator.results import ProbeResult
 
 Judge = Callable[[Query, Reply], Fault | None]
 ATTEMPTS, KEPT = 3, 12
-# A model chooses afresh each time whether to think and for how long, so these take several replies to show.
-_NOT_SHOWN_BY_ONE = (
-    "wrong_answer",
-    "tool_call_missing",
-    "stream_mismatch",
-    "schema_suppresses_reasoning",
-    "reasoning_budget_ignored",
-    *NO_VERDICT,
-)
 _NO_FAULT = (*NO_VERDICT, "reasoning_tokens_unreported", "thinking_default_wrong")
-_AGENT_PROBES = tuple(route.capability for route in ROUTES)
 
 
 def right_answer(request: Query, reply: Reply) -> Fault | None:
@@ -45,19 +31,12 @@ def any_answer(request: Query, reply: Reply) -> None:
     return None
 
 
-class Probe:
-    """One named check, with everything that it sent and found."""
-
+class Probe(Evidence):
     def __init__(self, run: ProbeRun, name: str, *, required: bool = True) -> None:
-        self.run, self.name, self.required = run, name, required
+        super().__init__(run, name, required=required)
         self.outcome: Literal["passed", "failed", "inconclusive", "skipped"] = "skipped"
         self.summary = "An earlier probe did not pass."
         self.fault: Fault | None = None
-        self.findings: list[Finding] = []
-        self.faults: list[Fault] = []
-        """What stands in a client's way, whether or not this probe is the one to report it."""
-        self.exchanges: list[Exchange] = []
-        self.arms: tuple[Exchange, ...] = ()
 
     def carry_out(self, check: Callable[["Probe"], str]) -> bool:
         """Run the check, which returns its summary or raises a fault. Says whether it reached its end."""
@@ -70,14 +49,14 @@ class Probe:
             self.note(fault, "warning" if fault.code in NO_VERDICT else None)
             self.summary = self.findings[-1].message
             self.outcome = "inconclusive" if fault.code in NO_VERDICT else "failed"
-        grave = ("error", "warning") if self.name in _AGENT_PROBES and not self.required else ("error",)
+        grave = ("error", "warning") if self.name in AGENT_PROBES and not self.required else ("error",)
         if errors := [one for one in self.findings if one.severity in grave and one.code not in _NO_FAULT]:
             self.summary, self.outcome = errors[0].message, "failed"
         return self.fault is None
 
     def result(self) -> ProbeResult:
         exchanges = self.exchanges
-        if self.name.startswith(_AGENT_PROBES):
+        if self.name.startswith(AGENT_PROBES):
             # Dozens of sound conversations would make each record a megabyte.
             exchanges = [exchange_of(fault.reply, self.run.redact) for fault in self.faults[:KEPT] if fault.reply]
         return ProbeResult(
@@ -88,43 +67,6 @@ class Probe:
             exchanges=tuple(exchanges),
             arms=self.arms,
         )
-
-    def note(self, fault: Fault, severity: Severity | None = None, about: str = "", seen: Seen | None = None) -> None:
-        severity = severity or ("error" if self.required else "warning")
-        finding = finding_for(self.run, fault, severity, about or self.name).model_copy(update={"seen": seen})
-        self.findings.append(finding)
-        self.faults += [fault] * (severity != "info")
-        self.run.ledger.causes[finding] = fault.cause
-
-    def note_passing(self, misses: Sequence[Fault]) -> None:
-        """Faults that another try was free of. An agent makes hundreds of requests, and would meet them."""
-        by_code = {miss.code: miss for miss in sorted(misses, key=lambda miss: not miss.may_be_the_model)}
-        for_agents = self.run.expected.requires("agents") or self.name.startswith(_AGENT_PROBES)
-        for code, miss in by_code.items():
-            if code in _NOT_SHOWN_BY_ONE and not (for_agents and miss.cause == EMPTY):
-                continue
-            severity: Severity = "warning" if code in ("server_error", "whitespace_runaway") else "info"
-            if for_agents and not miss.may_be_the_model:
-                severity = "error" if self.required else "warning"
-            miss.message = f"Only in some replies. {miss.message}"
-            # The run's totals take the place of these at its end.
-            self.note(miss, severity, seen=Seen(times=1, of=2))
-
-    def note_escaped(self, fault: Fault) -> None:
-        """As `note_passing`, for a fault that `ask` has not counted."""
-        self.run.ledger.judged.append(fault.code)
-        self.note_passing([fault])
-
-    def said(self, fault: Fault) -> str:
-        return message_of(self.run, fault)
-
-    def record(self, reply: Reply) -> Reply:
-        self.exchanges.append(exchange_of(reply, self.run.redact))
-        return reply
-
-    def send(self, request: Query) -> Reply:
-        """One exchange, unjudged."""
-        return self.record(self.run.send(request.route.path, self.run.body(request), request.patience))
 
     def ask(self, request: Query, judge: Judge = right_answer, attempts: int = ATTEMPTS) -> Reply:
         """A reply that satisfies the judge. A miss is raised only once it has been repeated."""

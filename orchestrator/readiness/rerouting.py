@@ -1,8 +1,8 @@
 """Text in the wrong field: confirming that once, and putting it back so that the reply can still be judged."""
 
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
+from orchestrator.readiness.evidence import Evidence
 from orchestrator.readiness.expectations import keeps_thoughts_inline
 from orchestrator.readiness.fault import Fault
 from orchestrator.readiness.finishing import finished
@@ -12,9 +12,6 @@ from orchestrator.readiness.reading import misrouting, rerouted
 from orchestrator.readiness.reply import Reply
 from orchestrator.readiness.routes import CHAT
 from orchestrator.readiness.run import Query
-
-if TYPE_CHECKING:
-    from orchestrator.readiness.probe import Probe
 
 
 def _case(request: Query) -> str:
@@ -29,7 +26,7 @@ def _can_undo(request: Query, reply: Reply) -> bool:
     return reply.spoke or (reply.thought and "response_format" not in request.extra)
 
 
-def routed(probe: "Probe", request: Query) -> Reply:
+def routed(probe: Evidence, request: Query) -> Reply:
     """A finished reply with its text in the right fields; any other routing is noted and undone."""
     reply = finished(probe, request)
     fault = misrouting(probe.run, request, reply)
@@ -57,7 +54,7 @@ def routed(probe: "Probe", request: Query) -> Reply:
     return rerouted(reply, fault.code)
 
 
-def _confirmed(probe: "Probe", request: Query, reply: Reply, fault: Fault) -> Reply:
+def _confirmed(probe: Evidence, request: Query, reply: Reply, fault: Fault) -> Reply:
     """Ask again, and by the other path, before naming a routing fault."""
     run, code = probe.run, fault.code
     again = _with_raw_tokens(probe, request)
@@ -95,7 +92,7 @@ def _confirmed(probe: "Probe", request: Query, reply: Reply, fault: Fault) -> Re
     return other or rerouted(reply, fault.code)
 
 
-def _with_raw_tokens(probe: "Probe", request: Query) -> Reply:
+def _with_raw_tokens(probe: Evidence, request: Query) -> Reply:
     """Ask for what was generated before any parser saw it, where the engine offers that."""
     if request.route is CHAT and (asks := probe.run.server.api.raw_tokens_field):
         try:
@@ -106,7 +103,7 @@ def _with_raw_tokens(probe: "Probe", request: Query) -> Reply:
     return finished(probe, request)
 
 
-def _inline(probe: "Probe", reply: Reply) -> bool:
+def _inline(probe: Evidence, reply: Reply) -> bool:
     if probe.run.expected.inline_reasoning is not None:
         return probe.run.expected.inline_reasoning
     # A parser that returns the same thoughts in both fields has understood them, and was told to keep them.
@@ -116,7 +113,7 @@ def _inline(probe: "Probe", reply: Reply) -> bool:
     return in_both or restored or keeps_thoughts_inline(probe.run.server.reasoning_parser or "")
 
 
-def _other_path(probe: "Probe", request: Query, fault: Fault) -> Reply | None:
+def _other_path(probe: Evidence, request: Query, fault: Fault) -> Reply | None:
     """The whole reply to a streamed request, or the reverse, if that one is free of the fault."""
     if not probe.run.dialect.stream:
         return None
@@ -125,7 +122,7 @@ def _other_path(probe: "Probe", request: Query, fault: Fault) -> Reply | None:
     return None if lost_thoughts or misrouting(probe.run, request, other) else other
 
 
-def _note_routing(probe: "Probe", request: Query, fault: Fault) -> None:
+def _note_routing(probe: Evidence, request: Query, fault: Fault) -> None:
     if request.thinking is None:
         return probe.note(fault)
     asked_for = probe.run.expected.requires("switch") or (bool(request.extra) and probe.required)
