@@ -16,9 +16,9 @@ from orchestrator.nodes.cluster import Cluster
 from orchestrator.nodes.facts import Facts
 from orchestrator.records.store import Record, Request, newest_first
 from orchestrator.records.team import key_file
-from orchestrator.reports.anonymous import SECRET_NAME, Anonymiser
+from orchestrator.reports.anonymous import Anonymiser
 from orchestrator.rollout.ownership import look_at
-from orchestrator.text import MIB
+from orchestrator.text import MIB, may_be_a_secret
 
 _KEPT_OF_EACH_END = MIB
 _SHORTEST_SECRET = 6
@@ -132,7 +132,7 @@ def _written_secrets(specs: list[Spec]) -> Iterator[str]:
     def within(value: object, secret: bool) -> Iterator[str]:
         if isinstance(value, Mapping):
             for name, inner in value.items():
-                yield from within(inner, bool(SECRET_NAME.search(name)))
+                yield from within(inner, may_be_a_secret(name))
         elif isinstance(value, list):
             for inner in value:
                 yield from within(inner, secret)

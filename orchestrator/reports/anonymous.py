@@ -8,8 +8,6 @@ from pydantic import JsonValue
 
 from orchestrator.text import REDACTED, Redactor, without_colours
 
-SECRET_NAME = re.compile(r"(?i)(^|[\W_])(api_?keys?|keys?|token|secrets?|passw(or)?d|credentials?|auth|hft)$")
-"""The name of a flag or a variable whose value is likely a secret."""
 # Secrets that nobody declared, known by their shape or by what precedes them.
 _UNDECLARED = re.compile(
     r"\b(?:hf_|sk-|ghp_|nvapi-)[\w-]{16,}|(?<=://)[^\s/@:]+:[^\s/@]+(?=@)|(?<=Bearer )[\w.~+/=-]{8,}"

@@ -69,3 +69,11 @@ def test_a_bundle_holds_neither_a_webhook_that_was_only_sent_nor_another_head(ow
     monkeypatch.setattr(bundle, "look_at", with_a_strangers_rank)
     assert cli("report", "1", "--bundle", "-i", "./here.yaml", "-o", "out.zip").exit_code == 0
     assert "planted" not in str(files := contents("out.zip")) and "7@HOST" in files["nodes/HOST1.json"]
+
+
+def test_a_bundle_hides_a_value_under_any_name_that_import_takes_for_a_secrets(owner):
+    planted = ("--set", "env.GITHUB_PAT=planted-one", "--set", "env.DB_PASS=planted-two")
+    assert cli("up", "small", "-i", "./here.yaml", *planted).exit_code == 0
+    assert cli("report", "2", "--bundle", "-i", "./here.yaml", "-o", "out.zip").exit_code == 0
+    spec = contents("out.zip")["record/spec.json"]
+    assert "GITHUB_PAT" in spec and "planted" not in spec

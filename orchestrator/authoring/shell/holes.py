@@ -11,13 +11,12 @@ from typing import Literal, NamedTuple
 
 from orchestrator.config.tree import bad_file
 from orchestrator.errors import Refusal
+from orchestrator.text import is_likely_a_secret
 
 HOME = "\ud802"
 """The user's home on the node."""
 _HOLE = re.compile("\ud800([\udc00-\udc7f]*)\ud801")
 _PART_OF_ONE = re.compile("[\ud800-\udfff]")
-_SECRET = re.compile(r"(^|_)(TOKEN|KEY|API_?KEYS?|SECRET|PASSWORD|PASSWD)$|_(PASS|PAT)$", re.IGNORECASE)
-_NOT_SECRET = re.compile(r"^key$|(^|_)(MODEL|CACHE|EOS|BOS|PAD|STOP|PER|MAX|SSH|SSL|USE|REQUIRE)_", re.IGNORECASE)
 _LITERAL = r"""['"]*[^\s'"$/~{\ud800-]"""
 CREDENTIAL = re.compile(
     r"\bhf_[A-Za-z0-9]{30}|://[^/@:\s]+:[^/@\s]+@|\bBearer " + _LITERAL + r"|\.basicauth\.users"
@@ -85,7 +84,7 @@ def is_secret(name: str, value: str = "?") -> bool:
     if CREDENTIAL.search(value):
         return True
     is_plain = not value or (value.isdigit() and len(value) < 3) or value.startswith(("/", HOME))
-    return bool(_SECRET.search(name)) and not _NOT_SECRET.search(name) and not is_plain
+    return is_likely_a_secret(name) and not is_plain
 
 
 def concealed(name: str, value: str, where: str) -> str:
