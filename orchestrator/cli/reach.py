@@ -1,6 +1,5 @@
 """A report's server as this machine reaches it: where to connect, and `curl` commands that work from here."""
 
-import ipaddress
 import re
 import shlex
 from urllib.parse import urlsplit
@@ -88,8 +87,7 @@ def ssh_words(head: Head, node: Node) -> list[str]:
         return ["ssh", "-F", str(route), node.name]
     if node != head.inventory.head and is_this_machine(resolve(destination)):
         return []
-    port = ["-p", str(destination.port)] if destination.port else []
-    return ["ssh", *port, f"{destination.user}@{destination.host}" if destination.user else destination.host]
+    return ["ssh", *destination.ssh_arguments]
 
 
 def how_to_connect(head: Head, report: Report) -> str:
@@ -110,6 +108,6 @@ def tunnel_words(inventory: Inventory, login: list[str], port: int) -> list[str]
 
 
 def _why_not(inventory: Inventory, node: Node) -> str:
-    if ipaddress.ip_address(inventory.listen).is_loopback:
+    if inventory.listens_on_loopback:
         return f"The inventory's `listen` is {inventory.listen}, so only {node.name} reaches it."
     return "This machine cannot reach it."

@@ -1,6 +1,7 @@
 """An inventory says where: the nodes, and what may be stopped on them."""
 
 import ipaddress
+from collections.abc import Mapping
 from typing import Literal
 
 from orchestrator.config.values import Duration, EnvName, Name, Port, Section, added
@@ -14,6 +15,12 @@ class Destination(Value):
     host: str
     user: str | None = None
     port: Port | None = None
+
+    @property
+    def ssh_arguments(self) -> list[str]:
+        """As a person would type them after `ssh`."""
+        port = ["-p", str(self.port)] if self.port else []
+        return [*port, f"{self.user}@{self.host}" if self.user else self.host]
 
 
 class Node(Section):
@@ -92,6 +99,14 @@ class Inventory(Section):
     @property
     def hook_secrets(self) -> list[str]:
         return [value for value in self.hooks.values() if "://" not in value]
+
+    @property
+    def listens_on_loopback(self) -> bool:
+        return ipaddress.ip_address(self.listen).is_loopback
+
+    def key_in(self, secrets: Mapping[str, str]) -> str | None:
+        """The API key's value."""
+        return secrets.get(self.api_key or "")
 
     def server_host(self, name: str | None = None) -> str:
         """Where a client finds the server: one that knows its node by `name`, or else one on that node."""

@@ -161,7 +161,7 @@ def _route(name: str, state: State, team: Team, is_drained: bool) -> Route:
         served=spec.recipe.served_names,
         aliases=spec.recipe.aliases,
         task=spec.recipe.ready.task or deployment.task,
-        key=secrets.get(inventory.api_key or "", ""),
+        key=inventory.key_in(secrets) or "",
         asked_for=_asked_for(record),
         displaced=tuple(displaced),
     )

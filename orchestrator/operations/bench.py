@@ -35,7 +35,7 @@ def bench(name: str | None, workload: Workload, request: Request, emit: Emit) ->
         spec, secrets = current.spec(), current.secrets()
         workload = workload.model_copy(update={"model": workload.model or served_name(spec)})
         with Cluster(spec.inventory, state_dir()) as cluster, server_url(spec, cluster) as url:
-            result = measure(url, secrets.get(spec.inventory.api_key or ""), workload, emit)
+            result = measure(url, spec.inventory.key_in(secrets), workload, emit)
         result = result.model_copy(update={"deployment": name, "rollout": launch_behind(name, current.number)})
         if errors_in(result.findings):
             return result

@@ -46,7 +46,7 @@ def endpoint(name: str | None) -> Endpoint:
     name = max(names, key=lambda one: (not state.of(one).alongside, state.of(one).current or 0))
     record = readable(state.of(name).current or 0)
     spec, probed = record.spec(), _last_probes(name, record.number)
-    key, listed, context = record.secrets().get(spec.inventory.api_key or ""), "", None
+    key, listed, context = spec.inventory.key_in(record.secrets()), "", None
     with suppress(OrchestrateError), Cluster(spec.inventory, state_dir()) as cluster, server_url(spec, cluster) as url:
         server = readiness.described(url, key)
         listed, context = next(iter(server.names), ""), server.context

@@ -72,7 +72,7 @@ class Team:
     def after(self, record: Record) -> "Team":
         """A rollout that a person started, and that was not refused, states the newest intent."""
         old, request, inventory = self.agreement, record.request(), record.spec().inventory
-        key, settings = record.secrets().get(inventory.api_key or "", ""), settings_of(inventory)
+        key, settings = inventory.key_in(record.secrets()) or "", settings_of(inventory)
         # An older install sends its own key, even one that has been replaced.
         key = self.key if self.was_replaced(key) else key
         changes = {

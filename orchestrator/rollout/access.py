@@ -1,6 +1,5 @@
 """Who may connect, and with what key. That is the newest intent, never part of what a rollout replays."""
 
-import ipaddress
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 
@@ -16,9 +15,9 @@ def unattended(inventory: Inventory, team: Team, latest: Record) -> tuple[Invent
     """For a relaunch in place of `latest`. It may close a server further, but opens none that `latest` kept closed."""
     then, secrets = latest.spec().inventory, latest.secrets()
     now = team.applied_to(inventory)
-    listen = then.listen if ipaddress.ip_address(then.listen).is_loopback and not now.gateway else now.listen
+    listen = then.listen if then.listens_on_loopback and not now.gateway else now.listen
     now = now.model_copy(update={"listen": listen, "api_key": now.api_key or then.api_key})
-    own = secrets.get(then.api_key or "")
+    own = then.key_in(secrets)
     known = {now.api_key: (team.key or own) if team.is_stored else (own or team.key)}
     with suppress(Refusal):
         known |= {name: Record(team.agreement.rollout).secrets().get(name) for name in now.hook_secrets}
@@ -27,8 +26,7 @@ def unattended(inventory: Inventory, team: Team, latest: Record) -> tuple[Invent
 
 def opened(before: Inventory, now: Inventory) -> Iterator[Finding]:
     ways = {
-        f"listens on {now.listen}": ipaddress.ip_address(before.listen).is_loopback
-        and not ipaddress.ip_address(now.listen).is_loopback,
+        f"listens on {now.listen}": before.listens_on_loopback and not now.listens_on_loopback,
         "asks for no API key": before.api_key and not now.api_key,
     }
     if how := " and ".join(way for way, holds in ways.items() if holds):
@@ -44,7 +42,7 @@ def outdated(state: State, team: Team) -> Mapping[str, str]:
             record = Record(state.of(name).current or 0)
             spec = record.spec()
             then, now = spec.engine_inventory, spec.model_copy(update={"inventory": team.applied_to(spec.inventory)})
-            if record.secrets().get(then.api_key or "", "") != team.key:
+            if (then.key_in(record.secrets()) or "") != team.key:
                 found[name] = "takes an earlier API key" if then.api_key else "asks for no API key"
             elif then.listen != now.engine_inventory.listen:
                 found[name] = f"still listens on {then.listen}"

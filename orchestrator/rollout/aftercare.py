@@ -1,6 +1,5 @@
 """What follows a rollout: the recipe's `after` scripts, and a look at exposure."""
 
-import ipaddress
 from collections.abc import Iterator
 
 from orchestrator.config.spec import Spec
@@ -34,7 +33,7 @@ def gateway_problems() -> Iterator[Finding]:
 
 def exposure(spec: Spec) -> Iterator[Finding]:
     listen = spec.inventory.listen
-    if not spec.inventory.api_key and listen != "localhost" and not ipaddress.ip_address(listen).is_loopback:
+    if not spec.inventory.api_key and not spec.inventory.listens_on_loopback:
         gateway = spec.inventory.gateway
         node, port = (spec.inventory.head, gateway.port) if gateway else (spec.nodes[0], spec.recipe.port)
         message = f"Port {port} listens on {listen} with no API key, so anyone on the network can use it."

@@ -34,7 +34,7 @@ def drain(context: Context, assessment: Assessment, journal: Journal, abandon: t
         with suppress(OrchestrateError):
             record = readable(load_state().of(name).current or 0)
             spec = record.spec()
-            key = record.secrets().get(spec.inventory.api_key or "")
+            key = spec.inventory.key_in(record.secrets())
             if spec.nodes[0].name not in context.cluster:
                 return None
             with server_url(spec, context.cluster) as url:

@@ -38,7 +38,7 @@ class Outcome:
 
 
 def _key(context: Context) -> str | None:
-    return context.secrets.get(context.spec.inventory.api_key or "")
+    return context.spec.inventory.key_in(context.secrets)
 
 
 def await_server(watch: Watch) -> Outcome | None:

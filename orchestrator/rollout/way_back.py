@@ -45,5 +45,4 @@ def _of_a_rank(context: Context, rank: Instance) -> dict[str, str]:
 
 def _over_ssh(destination: Destination, command: str) -> str:
     asks = ["-t"] if "sudo " in command or "read -r" in command else []
-    port = ["-p", str(destination.port)] if destination.port else []
-    return shlex.join(["ssh", *asks, *port, "@".join(filter(None, (destination.user, destination.host))), command])
+    return shlex.join(["ssh", *asks, *destination.ssh_arguments, command])
