@@ -39,6 +39,9 @@ class Finding(Value):
     def from_error(cls, error: OrchestrateError) -> Self:
         return cls(code=error.code, severity="error", message=error.message, fix=error.fix, node=error.node)
 
+    def as_warning(self) -> Self:
+        return self.model_copy(update={"severity": "warning"})
+
     def redacted(self, redact: Callable[[str], str]) -> Self:
         return self.model_copy(update={name: redact(getattr(self, name)) for name in ("message", "fix", "evidence")})
 

@@ -53,8 +53,7 @@ def _is_relative_file(name: str) -> bool:
 
 def other_models(recipe: Recipe) -> list[Named]:
     """All but the recipe's `model`, each once."""
-    groups = [recipe.args | group.args for group in (recipe.prefill, recipe.decode) if group] or [recipe.args]
-    found = {named.name: named for args in groups for named in named_by_flags(recipe.server, args)}
+    found = {named.name: named for args in recipe.args_by_group for named in named_by_flags(recipe.server, args)}
     if recipe.model not in recipe.extra_models:
         found.pop(recipe.model, None)
     extras = (Named(name, "extra", on_hub=True) for name in dict.fromkeys(recipe.extra_models) if name not in found)
@@ -78,3 +77,8 @@ def needs_a_mount(recipe: Recipe, named: Named) -> bool:
     if not named.is_full_path or named.name in recipe.patches or in_a_volume(recipe, named.name):
         return False
     return not (recipe.container and named.name.startswith((f"{HUB_IN_CONTAINER}/", "/workspace/mods/")))
+
+
+def cache_folder(repo: str) -> str:
+    """What a repository's folder is called in a Hugging Face cache."""
+    return f"models--{repo.replace('/', '--')}"

@@ -162,6 +162,11 @@ class Recipe(Section):
     def own_command(self) -> OwnCommand:
         return OwnCommand(self.command, self.args, self.served_name or self.model, self.api_key_env or "")
 
+    @property
+    def args_by_group(self) -> list[Args]:
+        """What the prefill servers get and what the decode servers get, or else just `args`."""
+        return [self.args | group.args for group in (self.prefill, self.decode) if group] or [self.args]
+
     def program(self, role: str) -> Engine:
         """What a rank of this role runs."""
         return self.server.router if role == "router" and self.server.router else self.server

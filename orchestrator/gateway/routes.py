@@ -170,7 +170,7 @@ def _route(name: str, state: State, team: Team, is_drained: bool) -> Route:
 def _asked_for(record: Record) -> int:
     """A repair or a check must not make a deployment the newest."""
     with suppress(Refusal):
-        while (request := record.request()).trigger not in ("up", "rollback") and request.replays:
+        while not (request := record.request()).is_a_new_intent and request.replays:
             record = Record(request.replays)
     return record.number
 

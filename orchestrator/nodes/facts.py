@@ -1,5 +1,6 @@
 """What is known about a node. None means that it could not be read, which is not the same as empty."""
 
+import ipaddress
 import posixpath
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -35,6 +36,10 @@ class Interface:
     mtu: int
     addresses: tuple[str, ...]
     """With their prefix lengths."""
+
+    @property
+    def subnets(self) -> set[ipaddress.IPv4Network]:
+        return {ipaddress.IPv4Interface(address).network for address in self.addresses if ":" not in address}
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,7 @@ def _ended(damaged: list[Finding]) -> Iterator[Report]:
         try:
             found = record.report()
         except Damaged as error:
-            damaged.append(Finding.from_error(error).model_copy(update={"severity": "warning"}))
+            damaged.append(Finding.from_error(error).as_warning())
             continue
         if not (found.verdict == "interrupted" and running and record.number >= min(running)):
             yield found

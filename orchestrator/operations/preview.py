@@ -19,7 +19,7 @@ from orchestrator.planning.plan import Plan
 from orchestrator.planning.ranks import offline_facts
 from orchestrator.records.events import Emit
 from orchestrator.records.state import load_state
-from orchestrator.records.store import Record, Request, newest_first
+from orchestrator.records.store import Request, next_number
 from orchestrator.rollout.evict import listed_stops
 from orchestrator.rollout.loader import with_best_loader, with_running_loader
 from orchestrator.rollout.ownership import with_nodes_in_use
@@ -43,10 +43,6 @@ def looking(spec: Spec, secrets: dict[str, str], emit: Emit) -> Iterator[Context
         yield look_around(spec, cluster, completed_secrets(spec, secrets), load_state(), emit)
 
 
-def _next_number() -> int:
-    return next(newest_first(), Record(0)).number + 1
-
-
 def offline_plan(spec: Spec) -> Plan:
     loader = settled_by_recipe(spec.recipe) or undecided(spec.recipe) if spec.recipe.load == "fast" else None
     return assess(spec, offline_facts(spec), 0).plan.model_copy(update={"offline": True, "loader": loader})
@@ -62,9 +58,9 @@ def online_plan(spec: Spec, secrets: dict[str, str], request: Request, emit: Emi
         if unchanged := not request.restart and is_running(context, deployment):
             context = with_running_loader(context, deployment)
         elif spec.recipe.load == "fast" and not request.replays:
-            assessment = assess_request(context, request, load_state(), _next_number())
+            assessment = assess_request(context, request, load_state(), next_number())
             context = with_best_loader(context, assessment, staged, tried=False)
-        assessment = assess_request(context, request, load_state(), _next_number())
+        assessment = assess_request(context, request, load_state(), next_number())
         plan = assessment.plan
         if unchanged:
             stops = () if request.replays else tuple(listed_stops(context, assessment))
@@ -79,7 +75,7 @@ def online_plan(spec: Spec, secrets: dict[str, str], request: Request, emit: Emi
 def doctor(spec: Spec, secrets: dict[str, str], request: Request, emit: Emit) -> list[Finding]:
     spec, secrets, request = settle(spec, secrets, request)
     with looking(spec, secrets, emit) as context:
-        findings = prepare(context, request, load_state(), _next_number(), None).findings
+        findings = prepare(context, request, load_state(), next_number(), None).findings
         redact = Redactor(context.secrets.values())
         return [finding.redacted(redact) for finding in (*findings, *request.notes)]
 

@@ -28,6 +28,11 @@ class Assessment:
     spares: Set[str]
     """Our deployments that stay."""
 
+    @property
+    def staying_memory(self) -> dict[str, int]:
+        """By node, what those who stay hold of its GPUs."""
+        return {node: sum(found.staying_memory.values()) for node, found in self.clearances.items()}
+
 
 @dataclass(frozen=True)
 class Company:

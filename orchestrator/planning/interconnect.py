@@ -35,8 +35,7 @@ def links(nodes: Sequence[Node], facts: Mapping[str, Facts]) -> dict[str, Link]:
 
 def _subnets(facts: Facts, device: str) -> set[ipaddress.IPv4Network]:
     netdev = next(found.netdev for found in facts.rdma if found.name == device)
-    addresses = (address for found in facts.interfaces or () if found.name == netdev for address in found.addresses)
-    return {ipaddress.IPv4Interface(address).network for address in addresses if ":" not in address}
+    return {subnet for found in facts.interfaces or () if found.name == netdev for subnet in found.subnets}
 
 
 def _link(address: str, facts: Facts, node_count: int) -> Link:

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from orchestrator.config.recipe import Recipe
 from orchestrator.config.spec import Loading
-from orchestrator.engines.flags import Args
 from orchestrator.engines.loaders import Situation
 from orchestrator.nodes.facts import Facts
 from orchestrator.planning.plan import Rank
@@ -16,16 +15,12 @@ from orchestrator.text import GIB
 _OVERHEAD = 6 * GIB
 
 
-def _servers(recipe: Recipe) -> list[Args]:
-    return [recipe.args | group.args for group in (recipe.prefill, recipe.decode) if group] or [recipe.args]
-
-
 def settled_by_recipe(recipe: Recipe) -> Loading | None:
     """Where the recipe leaves nothing to choose."""
     engine = recipe.server
     if not engine.loaders:
         return Loading(name="plain", why=f"no faster loader is known for {engine}")
-    keys = [*(key for args in _servers(recipe) for key in args), *recipe.env]
+    keys = [*(key for args in recipe.args_by_group for key in args), *recipe.env]
     if own := next((key for key in keys if re.match(engine.loader_settings, key)), None):
         return Loading(name="own", why=f"the recipe sets {own}, which wins")
     return None
@@ -51,7 +46,7 @@ def spare_memory(
 ) -> tuple[int, int]:
     """What weights of this size leave on the tightest GPU: in all, and within the engine's share."""
     flags = recipe.server.flags
-    ways = min(math.prod(flags.count(args, name) or 1 for name in flags.sizes[:2]) for args in _servers(recipe))
+    ways = min(math.prod(flags.count(args, name) or 1 for name in flags.sizes[:2]) for args in recipe.args_by_group)
     taken = size // ways + _OVERHEAD
     rooms = [
         (free := total - staying.get(rank.node, 0), min(free, int(total * (rank.memory_fraction or 1))))

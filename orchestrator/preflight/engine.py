@@ -35,9 +35,14 @@ _STAMP = (
 )
 
 
+def _one_of_each(context: Context, ranks: Sequence[Rank]) -> dict[tuple[str, Role], Rank]:
+    """Servers of one role on one node would answer alike."""
+    return {(rank.node, rank.role): _without_absent_model(context, rank) for rank in reversed(ranks)}
+
+
 def ask_engines(context: Context, ranks: Sequence[Rank], places: Mapping[str, Place]) -> list[Finding]:
-    """`places` has the nodes where the model is whole. Servers of one role on one node would answer alike."""
-    chosen = {(rank.node, rank.role): _without_absent_model(context, rank) for rank in reversed(ranks)}
+    """`places` has the nodes where the model is whole."""
+    chosen = _one_of_each(context, ranks)
 
     def ask(key: tuple[str, Role]) -> tuple[answers.Answers, list[Finding]]:
         rank, at_once = chosen[key], len([other for other in chosen if other[0] == key[0]])
@@ -138,7 +143,7 @@ def _imports(context: Context, rank: Rank) -> bool:
 
 def unchecked_flags(context: Context, plan: Plan, holdings: Holdings) -> list[Finding]:
     """Whether `up` would stop something though nothing can tell it that the flags are right. It runs no trial."""
-    chosen = {(rank.node, rank.role): _without_absent_model(context, rank) for rank in reversed(plan.ranks)}
+    chosen = _one_of_each(context, plan.ranks)
     for rank in chosen.values() if plan.stops else ():
         available, is_enough = _memory(context, rank, len([key for key in chosen if key[0] == rank.node]))
         if is_enough or not _imports(context, rank):

@@ -8,7 +8,7 @@ def error(code: str, node: str, message: str, fix: str = "") -> Finding:
 
 
 def warning(code: str, node: str, message: str, fix: str = "") -> Finding:
-    return error(code, node, message, fix).model_copy(update={"severity": "warning"})
+    return error(code, node, message, fix).as_warning()
 
 
 def unknown(node: str, what: str, why: str) -> Finding:

@@ -99,10 +99,6 @@ def selects(pattern: str, name: str) -> bool:
     return any(name == item if exact else name.startswith(item) for item in items) != pattern.startswith("^")
 
 
-def _subnets(interface: Interface) -> set[ipaddress.IPv4Network]:
-    return {ipaddress.IPv4Interface(address).network for address in interface.addresses if ":" not in address}
-
-
 def mtu(ends: Sequence[tuple[Node, Facts, Rank]], *, replaying: bool = False) -> Iterator[Finding]:
     """A hang is likely and not certain, so a replay, whose recipe nobody can add a waiver to, is only warned."""
 
@@ -112,7 +108,7 @@ def mtu(ends: Sequence[tuple[Node, Facts, Rank]], *, replaying: bool = False) ->
 
     for first, second in itertools.combinations(ends, 2):
         for near, carries_rdma in used(*first):
-            facing = [far for far, _ in used(*second) if _subnets(near) & _subnets(far)]
+            facing = [far for far, _ in used(*second) if near.subnets & far.subnets]
             if facing and all(far.mtu != near.mtu for far in facing):
                 sides = [(near.mtu, near.name, first[0].name), (facing[0].mtu, facing[0].name, second[0].name)]
                 (low, name, node), (high, other_name, other) = sorted(sides)

@@ -63,6 +63,11 @@ class Request(Value):
     """What was found before the rollout began, for its report."""
 
     @property
+    def is_a_new_intent(self) -> bool:
+        """Somebody chose what is to run, and with what settings."""
+        return self.trigger in ("up", "rollback")
+
+    @property
     def unattended(self) -> bool:
         return self.trigger in ("boot", "repair")
 
@@ -156,6 +161,10 @@ def newest_first() -> Iterator[Record]:
     return map(Record, sorted((int(name) for name in names if name.isdecimal()), reverse=True))
 
 
+def next_number() -> int:
+    return next(newest_first(), Record(0)).number + 1
+
+
 def readable(number: int) -> Record:
     """That record or, if its spec is damaged, the newest earlier one of its deployment that passed."""
     record = Record(number)
@@ -178,7 +187,7 @@ def create_record(request: Request, spec: Spec, secrets: Mapping[str, str]) -> R
         full = disk_full()
         raise Refusal(full.message, full.fix, code=full.code)
     keep_reserve()
-    record = Record(next(newest_first(), Record(0)).number + 1)
+    record = Record(next_number())
     # Built under another name, so that a record is never seen half made.
     draft = records / ".draft"
     record.save_secrets(secrets)

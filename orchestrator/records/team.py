@@ -133,7 +133,7 @@ def load_team() -> Team:
             break
         with suppress(Refusal):
             # An interrupted one may never have got as far as a change.
-            if record.request().trigger in ("up", "rollback") and record.report().verdict in (*SERVING, "failed"):
+            if record.request().is_a_new_intent and record.report().verdict in (*SERVING, "failed"):
                 return team.after(record)
     return team
 

@@ -6,7 +6,7 @@ from datetime import datetime
 
 from orchestrator.findings import Finding
 from orchestrator.records.bench import Bench
-from orchestrator.records.report import Report, Stopped
+from orchestrator.records.report import SERVING, Report, Stopped
 from orchestrator.reports.blocks import (
     Badge,
     Block,
@@ -40,7 +40,7 @@ def report_outline(report: Report, *, full: bool, benches: Sequence[Bench] = ())
     kind = report.trigger if report.trigger in ("check", "bench") else "rollout"
     title = f"{report.deployment}, {kind} {report.number}, {took}"
     phases = [phase for phase in report.phases if full or not phase.rank]
-    serving = report.verdict in ("ready", "not_ready", "inconclusive")
+    serving = report.verdict in SERVING
     restores = [
         Item(badge(one.verdict), f"{one.deployment}, from rollout {one.source}, as rollout {one.number}", [one.summary])
         for one in report.restores

@@ -41,7 +41,7 @@ def begun(
         current=number,
         verdict=None,
         # An unattended launch or a restore is itself the way back.
-        displaced=tuple(dict.fromkeys(displaced)) if unproven or request.trigger in ("up", "rollback") else (),
+        displaced=tuple(dict.fromkeys(displaced)) if unproven or request.is_a_new_intent else (),
         ranks={rank.name: rank.node for rank in plan.ranks},
         claims=tuple(sorted(claims)),
         in_docker=plan.ranks[0].runtime == "docker",
@@ -105,7 +105,7 @@ def concluded(state: State, name: str, request: Request, ending: Ending) -> Stat
         state = state.changed(name, serving=None)
     if verdict == "failed" and not request.restore_on_failure:
         return state.changed(name, kept_for_debugging=True)
-    nothing_to_return_to = request.trigger in ("up", "rollback") and not was_wanted and not state.of(name).displaced
+    nothing_to_return_to = request.is_a_new_intent and not was_wanted and not state.of(name).displaced
     return state.stopped([name]) if verdict == "cancelled" or (verdict == "failed" and nothing_to_return_to) else state
 
 

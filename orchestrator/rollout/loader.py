@@ -54,7 +54,7 @@ def _chosen(context: Context, assessment: Assessment, staged: Staged, *, tried: 
     spec, ranks, weights = context.spec, assessment.plan.ranks, staged.weights
     if not weights or (spec.recipe.container and ranks[0].node not in spec.pins.images):
         return undecided(spec.recipe)
-    staying = {node: sum(found.staying_memory.values()) for node, found in assessment.clearances.items()}
+    staying = assessment.staying_memory
     if not tried and offered(context) is None:
         check_launch(context, assessment.plan, staged.holdings, staying=staying)
     if (has := offered(context)) is None:

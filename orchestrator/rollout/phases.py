@@ -98,9 +98,9 @@ class Rollout:
         if errors_in(prepared.findings):
             raise _Refused
         self._control.interruptible = False
-        if self.request.trigger in ("up", "rollback"):
+        if self.request.is_a_new_intent:
             save_team(self._lock, load_team().after(self.record))
-        keep_running(upgrade=self.request.trigger in ("up", "rollback"))
+        keep_running(upgrade=self.request.is_a_new_intent)
         return prepared
 
     def _adopt(self, prepared: Prepared) -> None:
@@ -119,7 +119,7 @@ class Rollout:
                 stop_listed(prepared.context, prepared.assessment)
                 self._stopped_beside = listed
             except OrchestrateError as error:
-                self._noticed.append(Finding.from_error(error).model_copy(update={"severity": "warning"}))
+                self._noticed.append(Finding.from_error(error).as_warning())
 
     def _drain(self, prepared: Prepared) -> None:
         """The intent has not changed yet, so a `cancel` here leaves the old ranks serving."""
@@ -216,7 +216,7 @@ class Rollout:
             if verdict == "ready":
                 staging.protect_images(context, context.spec.pins)
         except OrchestrateError as error:
-            findings.append(Finding.from_error(error).model_copy(update={"severity": "warning"}))
+            findings.append(Finding.from_error(error).as_warning())
         if of_no_use:
             return findings
         return [*findings, *aftercare.exposure(self.spec), *aftercare.gateway_problems(), *self._others_access()]

@@ -137,7 +137,7 @@ def prepare(context: Context, request: Request, state: State, number: int, lock:
         return is_running(with_pins(context, pins), deployment, frozen_too=request.adopt_only)
 
     def unchanged(findings: Sequence[Finding]) -> Prepared:
-        sets_the_gateway = request.trigger in ("up", "rollback")
+        sets_the_gateway = request.is_a_new_intent
         gateway = preflight.check_gateway(context, evicting=False) if sets_the_gateway else []
         gateway += dropped_aliases(context.spec, request, state, ())
         return Prepared(context, assessed(), [*gateway, *findings], unchanged=True)
@@ -170,8 +170,7 @@ def prepare(context: Context, request: Request, state: State, number: int, lock:
     assessment = assessed()
     # A replayed spec has passed already, and its checks would only prolong the outage.
     if not replaying:
-        staying = {node: sum(found.staying_memory.values()) for node, found in assessment.clearances.items()}
-        findings += preflight.check_launch(context, assessment.plan, staged.holdings, staying=staying)
+        findings += preflight.check_launch(context, assessment.plan, staged.holdings, staying=assessment.staying_memory)
         context = with_best_loader(context, assessment, staged)
         assessment = assessed()
     if fetch and time.monotonic() - began > _FACTS_GO_STALE_SECONDS:
@@ -205,7 +204,7 @@ def not_as_recorded(spec: Spec, now: Pins, request: Request, deployment: Deploym
 
 def dropped_aliases(spec: Spec, request: Request, state: State, replaced: Sequence[str]) -> list[Finding]:
     """Planning warns of the names in an engine's command line. Only the records have the aliases."""
-    if not spec.inventory.gateway or request.trigger not in ("up", "rollback"):
+    if not spec.inventory.gateway or not request.is_a_new_intent:
         return []
     going, kept = set[str](), {spec.name, *spec.recipe.served_names, *spec.recipe.aliases}
     for name in state.wanted:

@@ -5,7 +5,7 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 
 from orchestrator.config.inventory import Inventory, Node
-from orchestrator.config.models import other_models
+from orchestrator.config.models import cache_folder, other_models
 from orchestrator.errors import OrchestrateError, Refusal
 from orchestrator.gateway.control import stop as stop_gateway
 from orchestrator.nodes import sudo
@@ -81,7 +81,7 @@ def finding(inventory: Inventory, records: bool, models: Sequence[str]) -> Itera
             shell = opened.enter_context(closing(shell_from_here(inventory, node)))
             facts = with_its_cache(gather(shell), node)
             paths = [f"{facts.state}/{name}" for name in (*_WORKING_FILES, *(_RECORDS if records else ()))]
-            if repos := [f"{facts.hub}/models--{name.replace('/', '--')}" for name in models]:
+            if repos := [f"{facts.hub}/{cache_folder(name)}" for name in models]:
                 paths += [*repos, *shell.call("storage", deadline=300, action="own_blobs", repos=repos)]
             root_files = [autostart.SERVICE, autostart.TIMER, *_RULES]
             seen = shell.call("leftovers", deadline=300, action="find", paths=paths, root_files=root_files)

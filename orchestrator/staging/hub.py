@@ -12,7 +12,7 @@ from typing import Any
 
 from orchestrator.errors import Refusal
 from orchestrator.nodes.facts import Facts
-from orchestrator.nodes.scripts.weights import NEVER_A_MODEL
+from orchestrator.nodes.scripts.weights import NEVER_A_MODEL, WEIGHTS
 from orchestrator.planning.context import Context
 from orchestrator.staging.tasks import Meter, NodeTask, TaskFailed
 from orchestrator.staging.wants import Want
@@ -70,9 +70,7 @@ def describe(context: Context, want: Want, revision: str | None) -> Listing:
         others = sorted(name for name in found["files"] if name.endswith(".gguf"))
         fix = f"Write `{want.repo}:QUANT` for one of: {', '.join(others[:12])}" if others else "Name a GGUF repository."
         raise Refusal(f"{want.repo} has no GGUF file for {want.gguf or 'Q4_K_M'}.", fix, code="model_not_found")
-    if "weights" in want.needs and not any(
-        name.endswith((".safetensors", ".bin", ".pt", ".pth", ".gguf")) for name in chosen
-    ):
+    if "weights" in want.needs and not any(name.endswith(WEIGHTS) for name in chosen):
         fix = f"For a GGUF repository, write `{want.repo}:QUANT`."
         raise Refusal(f"{want.repo} has no safetensors or PyTorch weights.", fix, code="model_not_found")
     sizes, blobs = ({name: found["files"][name][key] for name in chosen} for key in ("size", "blob"))

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from orchestrator.config.models import cache_folder
 from orchestrator.config.spec import Spec
 from orchestrator.planning.ranks import cache_name
 
@@ -85,7 +86,7 @@ def names(user: User, thing: Thing) -> bool:
         return False
     spellings = [f"/{posixpath.basename(thing.name)}"]
     if not thing.name.startswith("/"):
-        spellings = [thing.name, f"models--{thing.name.replace('/', '--')}"]
+        spellings = [thing.name, cache_folder(thing.name)]
     pattern = rf"(?:{'|'.join(map(re.escape, spellings))})(?![\w.-])"
     return bool(re.search(pattern, "\n".join(user.words), re.IGNORECASE))
 

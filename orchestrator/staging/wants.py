@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
 from typing import Any
 
-from orchestrator.config.models import Named, in_a_volume, needs_a_mount, other_models
+from orchestrator.config.models import Named, cache_folder, in_a_volume, needs_a_mount, other_models
 from orchestrator.config.recipe import Recipe
 from orchestrator.config.spec import Spec
 from orchestrator.nodes.facts import Facts
@@ -50,7 +50,7 @@ class Want:
         return {
             "want": {"needs": self.needs, "gguf": self.gguf, "revision": self.revision, "file": self.file},
             "folders": [re.sub(r"^~(?=/|$)", lambda _: facts.home, folder) for folder in self.folders],
-            "repo": self.repo and f"{facts.hub}/models--{self.repo.replace('/', '--')}",
+            "repo": self.repo and f"{facts.hub}/{cache_folder(self.repo)}",
         }
 
     def choose_files(self, names: Collection[str]) -> list[str]:
