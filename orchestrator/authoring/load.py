@@ -46,8 +46,8 @@ def recipe_in(path: Path, text: str, settings: Sequence[str] = (), inventory: In
         return check_recipe(path, original, settings, inventory)
     # Most recipes are our own, and the importer is slow to load.
     from orchestrator.authoring.community.convert import convert
-    from orchestrator.authoring.community.listen import listen_notes
     from orchestrator.authoring.community.output import converted_tree
+    from orchestrator.authoring.listen import listen_notes
 
     conversion = convert(path, original)
     notes = [*conversion.notes, *listen_notes(conversion.host, inventory.listen if inventory else None)]

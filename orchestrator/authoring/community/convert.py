@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from orchestrator.authoring.community.arguments import Arguments, read_arguments
+from orchestrator.authoring.arguments import Arguments, read_arguments
 from orchestrator.authoring.community.container import container_of, hooks_of, image_of
 from orchestrator.authoring.community.dialects import Rendered, render
 from orchestrator.authoring.community.generated import is_true

@@ -1,6 +1,6 @@
 """Tells the user of everything in a community recipe that did not reach ours."""
 
-from orchestrator.authoring.community.arguments import Arguments
+from orchestrator.authoring.arguments import Arguments
 from orchestrator.authoring.community.dialects import Rendered
 from orchestrator.authoring.community.source import Source
 

@@ -5,7 +5,7 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from orchestrator.authoring.community.arguments import Arguments
+from orchestrator.authoring.arguments import Arguments
 from orchestrator.authoring.community.source import Source
 from orchestrator.authoring.shell.words import Word
 from orchestrator.config.models import through_volumes

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from itertools import count, takewhile
 from pathlib import Path
 
-from orchestrator.authoring.community.listen import listen_notes
-from orchestrator.authoring.community.output import recipe_text
 from orchestrator.authoring.forms import FORMS, SERVICES
 from orchestrator.authoring.launch import compose_call, pasted, unit
 from orchestrator.authoring.launch.description import PER_NODE, Launch
 from orchestrator.authoring.launch.recipe import Draft, draft_of, is_worker
 from orchestrator.authoring.launch.trace import Tracer
+from orchestrator.authoring.listen import listen_notes
+from orchestrator.authoring.recipe_text import recipe_text
 from orchestrator.authoring.shell.files import Files
 from orchestrator.authoring.shell.holes import HOME, holes_in, shown
 from orchestrator.authoring.shell.steps import Reading, Step, at_lines_of

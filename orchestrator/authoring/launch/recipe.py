@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
 
-from orchestrator.authoring.community.arguments import Arguments, read_arguments
+from orchestrator.authoring.arguments import Arguments, read_arguments
 from orchestrator.authoring.launch.description import PER_NODE, Launch
 from orchestrator.authoring.launch.preparation import as_bash
 from orchestrator.authoring.launch.programs import CUSTOM, MODEL_FLAGS

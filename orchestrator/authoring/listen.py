@@ -1,4 +1,4 @@
-"""A community recipe chooses its own address; here the inventory does."""
+"""An imported recipe chose its own address; here the inventory does."""
 
 import ipaddress
 
