@@ -31,6 +31,10 @@ def without_the_middle(prompt):
     return prompt.long and replace(prompt, lines=[(role, text[:5000] + text[-5000:]) for role, text in prompt.lines])
 
 
+def out_of_room(prompt, said):
+    return len(prompt.text) > 9000 and Answer(thought="Let me", finish="length", spent=6)
+
+
 def swapped(prompt, said):
     return said.text == "I have heron-41, otter-86." and said.but(text="a.txt has otter-86, and b.txt has heron-41.")
 
@@ -70,6 +74,11 @@ FAULTS = {
     "a replayed thought is rejected": ("messages", "history_rejected", {"template": rejects_thoughts}),
     "nothing follows a result": ("responses", "wrong_answer", {"parser": empty_after_a_result}),
     "the middle of a long prompt is cut": ("chat", "context_lost", {"template": without_the_middle}),
+    "a cut prompt leaves no room to answer": (
+        "chat",
+        "context_lost",
+        {"template": without_the_middle, "parser": out_of_room},
+    ),
     "calls are left as bare JSON": ("messages", "tool_call_unparsed", {"parser": bare_json}),
     "arguments are wrapped": ("responses", "tool_call_malformed", {"parser": arguments('{{"input": {}}}'.format)}),
     "a value keeps its markup": (

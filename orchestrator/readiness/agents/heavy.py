@@ -38,6 +38,10 @@ class _Long:
         self.counted = (sizes[1] - sizes[0]) / _SAMPLE if sizes[0] and sizes[1] else 0
         """Tokens for each repeat, by the server's own count."""
 
+    @property
+    def size(self) -> int:
+        return int(self.repeats * self.each)
+
     def shrink(self, sharers: int = 1) -> bool:
         """To fit the context, as far as it is known. Says whether there was any need."""
         room = (self.player.probe.run.server.context or 10**9) * MOST_OF_THE_CONTEXT / sharers
@@ -50,15 +54,21 @@ class _Long:
         request = self.player.request(script.long_prompt(line, word, repeats), word)
         return replace(request, patience=AT_ONCE * repeats * self.each / SLOWEST_PREFILL)
 
-    def _recalled(self, request: Query, reply: Reply) -> Fault | None:
-        sent = int(self.repeats * self.each)
+    def _cut(self, request: Query, reply: Reply) -> Fault | None:
         # Some servers do not count what came from their cache.
         cold = request.question.text not in self.cached
         if cold and 0 < (reply.prompt_tokens or 0) < _UNCUT * self.repeats * self.counted:
-            return Fault("context_lost", f"A prompt of about {sent} tokens is cut to {reply.prompt_tokens}.", reply)
+            return Fault(
+                "context_lost", f"A prompt of about {self.size} tokens is cut to {reply.prompt_tokens}.", reply
+            )
+        return None
+
+    def _recalled(self, request: Query, reply: Reply) -> Fault | None:
+        if cut := self._cut(request, reply):
+            return cut
         if not (self.can_recall and lacking(reply, request.question.answers)):
             return None
-        message = f"A prompt of about {sent} tokens is misread. Asked for a word from its start, the model said"
+        message = f"A prompt of about {self.size} tokens is misread. Asked for a word from its start, the model said"
         mixed_up = len(lacking(reply, script.WORDS)) < len(script.WORDS)
         return Fault("context_lost", message, reply, reply.content, may_be_the_model=not mixed_up)
 
@@ -71,8 +81,11 @@ class _Long:
             if fault.code == "request_rejected":
                 if self.shrink():  # The error has named a context that was not listed.
                     return self.miss(self.fresh(request.question.answers[0]))
-                size = int(self.repeats * self.each)
-                fault.message, fault.fix = f"The server rejects a prompt of about {size} tokens. {fault.message}", _ROOM
+                fault.message = f"The server rejects a prompt of about {self.size} tokens. {fault.message}"
+                fault.fix = _ROOM
+            # A prompt that was cut to fill the context leaves no room for an answer.
+            if fault.code == "budget_exhausted" and fault.reply and (cut := self._cut(request, fault.reply)):
+                return cut
             if fault.code not in _MISSES:
                 raise
             return fault
