@@ -6,15 +6,18 @@ import shutil
 import sys
 import time
 from contextlib import contextmanager
+from functools import partial
 from statistics import median
 from subprocess import DEVNULL
 
 from tests.lab.bench import gateway
-from tests.lab.bench.launchers import HERE, alternate, sparkrun
+from tests.lab.bench.launchers import HERE, alternate, command, in_turns, released, sparkrun
 from tests.lab.driving import STATE, up
 from tests.lab.rig import Lab, wait_for
+from tests.released.release import COMMIT
 
-ROUNDS = int(os.environ.get("BENCH_ROUNDS", "3"))
+ROUNDS = int(os.environ.get("BENCH_ROUNDS", "5"))
+QUICK_ROUNDS = 2 * ROUNDS + 1
 
 
 def spread(values, unit=""):
@@ -23,21 +26,23 @@ def spread(values, unit=""):
     return f"{median(values):.{digits}f}{unit} ({min(values):.{digits}f} to {max(values):.{digits}f})"
 
 
+def ratios(ours, theirs):
+    return spread((one / other for one, other in zip(ours, theirs, strict=True)), " x")
+
+
 def real(lab):
     timings = alternate(lab, "vllm", ROUNDS, sparkrun)
     floors = [timing.first_token for timing in timings.pop("floor")]
     yield "The floor, real vLLM on two nodes", spread(floors, " s"), ""
     for name, runs in timings.items():
         who, targets = ("`up`", ("1.05 x", "1.15 x", "2")) if name == "ours" else (name, ("", "", ""))
-        pairs = list(zip(runs, floors, strict=True))
-        yield f"{who} to first token", spread((run.first_token / floor for run, floor in pairs), " x"), targets[0]
-        yield f"{who} to its verdict", spread((run.finished / floor for run, floor in pairs), " x"), targets[1]
+        yield f"{who} to first token", ratios((run.first_token for run in runs), floors), targets[0]
+        yield f"{who} to its verdict", ratios((run.finished for run in runs), floors), targets[1]
         yield f"{who}: SSH logins on the busiest node", str(max(run.logins for run in runs)), targets[2]
 
 
-def beyond_the_floor(lab):
-    timings = alternate(lab, "fast", 2 * ROUNDS + 1)
-    return [run.finished - floor.first_token for run, floor in zip(timings["ours"], timings["floor"], strict=True)]
+def beyond_the_floor(timings, name="ours"):
+    return [run.finished - floor.first_token for run, floor in zip(timings[name], timings["floor"], strict=True)]
 
 
 @contextmanager
@@ -58,23 +63,41 @@ def slow_link(lab):
 
 
 def overhead(lab):
-    near = beyond_the_floor(lab)
-    yield "Our own time around an engine that starts at once", spread(near, " s"), "2 s"
+    two = alternate(lab, "fast", QUICK_ROUNDS, released)
+    near, then = beyond_the_floor(two), beyond_the_floor(two, "released")
+    yield "Our own time around an engine that starts at once", spread(near, " s"), ""
+    yield f"The same for {COMMIT}", spread(then, " s"), ""
+    added = [new.probing - old.probing for new, old in zip(two["ours"], two["released"], strict=True)]
+    yield "What the new probes add", spread(added, " s"), ""
+    apart = [own - probes for own, probes in zip(near, added, strict=True)]
+    yield f"Our own time without them, against {COMMIT}'s", ratios(apart, then), "0.75 x"
     with slow_link(lab):
-        far = beyond_the_floor(lab)
-    yield "The same with 50 ms of link delay", f"{spread(far, ' s')}, {median(far) / median(near):.2f} x", "1.5 x"
+        far = beyond_the_floor(alternate(lab, "fast", ROUNDS))
+    yield "Our own time with 50 ms of link delay", f"{spread(far, ' s')}, {median(far) / median(near):.2f} x", "1.5 x"
     with Lab(f"{lab.name}-8", nodes=8) as big:
-        many = beyond_the_floor(big)
-    yield "The same on 8 nodes", f"{spread(many, ' s')}, {median(many) / median(near):.2f} x", "1.5 x"
+        eight = alternate(big, "fast", ROUNDS)
+    yield "Our own time on 8 nodes", spread(beyond_the_floor(eight), " s"), ""
+    base = median(run.head_cpu for run in two["ours"])
+    further = spread(((run.head_cpu - base) / 6 * 1000 for run in eight["ours"]), " ms")
+    yield "CPU time that each further node costs the head, from 2 to 8", further, "50 ms"
 
 
-def seconds(lab, *words, times=7, on=None):
-    def once():
-        began = time.monotonic()
-        lab.orchestrate(*words, check=True, on=on)
-        return time.monotonic() - began
+def seconds(place, line):
+    began = time.monotonic()
+    place.run(line)
+    return time.monotonic() - began
 
-    return [once() for _ in range(times)]
+
+def repeated(lab, *words, times):
+    line = command(lab, *words)
+    return [seconds(lab.controller, line) for _ in range(times)]
+
+
+def cpu_of_a_look(lab):
+    """Of the script that the timer runs, with all that it starts on the head."""
+    done = lab.head.run(f"TIMEFORMAT='%U %S'; time sh {STATE}/repair.sh")
+    assert not done.stdout, f"The look did not find all well: {done.stdout}"
+    return sum(map(float, done.stderr.split()))
 
 
 def exit_to_message(lab):
@@ -92,9 +115,17 @@ def exit_to_message(lab):
 def commands(lab):
     yield "A rank's exit to the message with its cause", spread((exit_to_message(lab) for _ in range(5)), " s"), "2 s"
     up(lab)
-    yield "`--help`", spread(seconds(lab, "--help"), " s"), "0.2 s"
-    yield "`status`, on the head", spread(seconds(lab, "status", on=lab.head), " s"), "1 s"
-    yield "`status`, from the laptop", spread(seconds(lab, "status"), " s"), "1 s"
+    yield "`--help`", spread(repeated(lab, "--help", times=QUICK_ROUNDS), " s"), "0.2 s"
+    for where, place in (("from the laptop", lab.controller), ("on the head", lab.head)):
+        line = partial(command, lab, "status", on_head=place is lab.head)
+        both = {"ours": partial(seconds, place, line()), COMMIT: partial(seconds, place, line(released=True))}
+        in_turns(1, both)
+        now, then = in_turns(QUICK_ROUNDS, both).values()
+        yield f"`status` {where}; the same for {COMMIT}", f"{spread(now, ' s')}; {spread(then, ' s')}", ""
+        yield f"`status` {where}, against {COMMIT}'s", ratios(now, then), "0.6 x"
+    lab.orchestrate("autostart", "on", "--every", "600", check=True)
+    looks = [cpu_of_a_look(lab) for _ in range(QUICK_ROUNDS)]
+    yield "CPU time of a look that finds all well, on the head", spread(looks, " s"), "0.5 s"
 
 
 def megabytes(node, pattern):
@@ -135,7 +166,7 @@ def scale(lab):
             )
         lab.head.run(f"chown -R ops /home/ops{STATE[1:]}/records", "root")
         for words in (["history", "-n", str(count)], ["report"]):
-            result = f"{median(seconds(lab, *words, times=3)):.2f} s, {peak_during(lab, *words)[0]:.0f} MB"
+            result = f"{median(repeated(lab, *words, times=3)):.2f} s, {peak_during(lab, *words)[0]:.0f} MB"
             yield f"`{words[0]}` with {count:,} rollouts", result, "linear, flat"
     line = "INFO 01-01 00:00:00 [loader.py:1] " + "x" * 165
     for size in (10**8, 10**9):

@@ -1,14 +1,21 @@
 """The contenders. Each is a command on the laptop that brings the same engine up."""
 
+import compileall
 import json
 import shlex
 import shutil
 import sys
 import time
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
-from tests.lab.rig import engines, recipes
+from orchestrator.engines import environment
+from tests.lab.driving import reports
+from tests.lab.rig import engines, recipes, rootfs
+from tests.lab.rig.lab import MAIN
+from tests.lab.rig.node import WORK
+from tests.released import release
 
 HERE = Path(__file__).parent
 
@@ -19,6 +26,9 @@ class Timing:
     finished: float
     logins: int
     """On the node that saw the most."""
+    head_cpu: float
+    """Of everything in the head's logins, which leaves out the engine and Docker's daemon."""
+    probing: float
 
 
 def engine_flags(lab, kind):
@@ -26,10 +36,12 @@ def engine_flags(lab, kind):
 
 
 def floor(lab, kind):
-    """One hand-written `docker run` per node, all at once."""
+    """One hand-written `docker run` per node, all at once. It keeps the same compile caches that `up` does."""
     commands = []
+    caches = " ".join(f"-e {name}={path}" for name, path in environment.caches("/cache", "/hub").items())
     for node in lab.nodes:
         run = "docker run -d --init --gpus all --network host --ipc host -v /srv/models:/srv/models:ro"
+        run += f" -v ~/floor-cache:/cache {caches}"
         run += f" -e VLLM_HOST_IP={node.interconnect} -e GLOO_SOCKET_IFNAME=enp1s0f1np1 --entrypoint vllm lab/{kind}"
         run += f" serve {recipes.MODEL} {shlex.join(engine_flags(lab, kind))} --distributed-executor-backend mp"
         run += f" --nnodes {len(lab.nodes)} --node-rank {node.index} --master-addr {lab.head.interconnect}"
@@ -37,10 +49,27 @@ def floor(lab, kind):
     return " & ".join(commands) + " & wait"
 
 
+def command(lab, *words, released=False, on_head=False):
+    """This checkout's `orchestrate` or the first release's, each compiled as an installer would leave it."""
+    code = lab.controller.work / "release" if released else rootfs.CHECKOUT
+    if not code.exists():
+        code.mkdir()
+        release.unpack(code)
+    compileall.compile_dir(code / "orchestrator", quiet=1)
+    if on_head:
+        path = f"{WORK}/release" if released else "/lab/checkout"
+        start = ["env", f"--chdir={WORK}", f"PYTHONPATH={path}:{rootfs.libraries()}", "python3"]
+    else:
+        start = ["env", f"PYTHONPATH={code}", f"ORCHESTRATE_WHEELS={rootfs.wheels(code)}", "python"]
+    return shlex.join([*start, "-P", "-c", MAIN, *words])
+
+
 def ours(lab, kind):
-    lab.inventory()
-    lab.recipe(kind, kind)
-    return f"ORCHESTRATE_WHEELS={lab.wheels()} orchestrate up {kind}"
+    return command(lab, "up", kind)
+
+
+def released(lab, kind):
+    return command(lab, "up", kind, released=True)
 
 
 def sparkrun(lab, kind):
@@ -73,32 +102,47 @@ def sparkrun(lab, kind):
 
 
 def clear(lab):
-    lab.orchestrate("down", check=True)
+    lab.controller.run(command(lab, "down"))
     lab.each(lambda node: node.run("docker ps -aq | xargs -r docker rm --force"))
 
 
-def timed(lab, command):
-    logins = lab.each(lambda node: node.ssh_logins())
+def cpu_of_logins(node):
+    return int(node.run("grep usage_usec /sys/fs/cgroup/user.slice/cpu.stat").stdout.split()[1]) / 1e6
+
+
+def timed(lab, line):
+    logins, recorded = lab.each(lambda node: node.ssh_logins()), reports(lab)
+    cpu = cpu_of_logins(lab.head)
     with lab.controller.popen([sys.executable, HERE / "first_token.py"]) as clock:
         began = time.time()
         try:
-            lab.controller.run(command, timeout=900)
+            lab.controller.run(line, timeout=900)
         except BaseException:
             clock.kill()
             raise
         finished, first_token = time.time(), float(clock.communicate()[0])
+    cpu = cpu_of_logins(lab.head) - cpu
     most = max(node.ssh_logins() - before for node, before in zip(lab.nodes, logins, strict=True))
+    probing = sum(report["readiness"]["seconds"] for report in reports(lab) if report not in recorded)
     clear(lab)
-    return Timing(first_token - began, max(finished, first_token) - began, most)
+    return Timing(first_token - began, max(finished, first_token) - began, most, cpu, probing)
+
+
+def in_turns(rounds, measures):
+    """What each of these functions gives in each round. They take turns, in reverse every other round."""
+    results = {name: [] for name in measures}
+    for turn in range(rounds):
+        for name in reversed(measures) if turn % 2 else measures:
+            results[name].append(measures[name]())
+            print(f"  {name}: {results[name][-1]}", file=sys.stderr, flush=True)
+    return results
 
 
 def alternate(lab, kind, rounds, *others):
-    """Every contender in turn, in reverse every other round, after one unmeasured `up` that makes the recipe known."""
-    commands = {launcher.__name__: launcher(lab, kind) for launcher in (floor, ours, *others)}
-    timed(lab, commands["ours"])
-    timings = {name: [] for name, command in commands.items() if command}
-    for turn in range(rounds):
-        for name in reversed(timings) if turn % 2 else timings:
-            timings[name].append(timed(lab, commands[name]))
-            print(f"  {kind}, {name}: {timings[name][-1]}", file=sys.stderr, flush=True)
-    return timings
+    """An unmeasured round comes first, which installs the tools and fills the caches."""
+    lab.inventory()
+    lab.recipe(kind, kind)
+    lines = {launcher.__name__: launcher(lab, kind) for launcher in (ours, floor, *others)}
+    measures = {name: partial(timed, lab, line) for name, line in lines.items() if line}
+    in_turns(1, measures)
+    return in_turns(rounds, measures)
