@@ -3,11 +3,12 @@
 import os
 import sys
 
-from orchestrator.startup import hurry
+from orchestrator.startup import hurry, settle_in
 
 if __name__ == "__main__":
     hurry()
     from orchestrator.gateway import server
 
+    settle_in()
     os.environ["ORCHESTRATE_STATE"] = sys.argv[1]
     server.main(int(sys.argv[2]))

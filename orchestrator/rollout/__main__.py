@@ -26,11 +26,12 @@ def main() -> None:
         case ["run", number, lock_descriptor] if number.isdecimal() and lock_descriptor.isdecimal():
             # It was meant for this process, and not for an engine that it starts.
             os.environ.pop("MALLOC_ARENA_MAX", None)
-            from orchestrator.startup import hurry
+            from orchestrator.startup import hurry, settle_in
 
             hurry()
             from orchestrator.rollout import worker
 
+            settle_in()
             worker.main(int(number), int(lock_descriptor))
         case ["repair"]:
             _repair()
