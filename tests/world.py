@@ -23,7 +23,7 @@ from orchestrator.records import state
 from orchestrator.records.lock import Holder
 from orchestrator.records.state import load_state
 from orchestrator.records.store import Record, Request, create_record
-from orchestrator.recovery import repair, triage
+from orchestrator.recovery import act, repair, triage
 from orchestrator.rollout import evict, phases
 from orchestrator.rollout.control import Control
 from orchestrator.rollout.verify import Outcome
@@ -149,7 +149,7 @@ def worlds(tmp_path, monkeypatch):
             (staging, "preview", lambda *_: staging.Staged(Pins())),
             (readiness, "take_pulse", lambda *_: pulse),
             (status, "take_vitals", lambda *_: "answers"),
-            (repair, "listen_for_signals", lambda control: None),
+            (act, "listen_for_signals", lambda control: None),
             (triage, "decide", lambda deployment, look, hang_after, _: decide(deployment, look, hang_after, every=0)),
             (submit, "_start", world.start),
             (os, "fsync", lambda _: None),

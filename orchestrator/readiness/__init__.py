@@ -1,11 +1,11 @@
-"""Whether a server that is up also works, and if not, the one true reason."""
+"""Whether a server that is up also works, and if not, the one true reason.
+
+Only the cheap looks are named here. `stages` loads every probe, which `status` and a look must not wait for.
+"""
 
 from orchestrator.readiness.expectations import Earlier, Expectations, expectations_for
 from orchestrator.readiness.pulse import Pulse, activity_if_unwell, answers_at_all, described, is_answering, take_pulse
-from orchestrator.readiness.spot_check import spot_check
-from orchestrator.readiness.stages import run_probes
 from orchestrator.readiness.traffic import Traffic, measure_traffic, read_traffic
-from orchestrator.readiness.verdict import of_no_use
 
 __all__ = [
     "Earlier",
@@ -18,9 +18,6 @@ __all__ = [
     "expectations_for",
     "is_answering",
     "measure_traffic",
-    "of_no_use",
     "read_traffic",
-    "run_probes",
-    "spot_check",
     "take_pulse",
 ]

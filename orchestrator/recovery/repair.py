@@ -1,9 +1,11 @@
-"""One unattended look at everything that should run. A systemd timer starts it, so nothing stays resident between."""
+"""One unattended look at everything that should run. A systemd timer starts it, so nothing stays resident between.
+
+Most looks find all well, so what only the others need is loaded when they need it.
+"""
 
 import time
 from collections.abc import Mapping
 from contextlib import suppress
-from datetime import UTC, datetime
 
 from orchestrator import readiness
 from orchestrator.config.spec import Spec
@@ -14,20 +16,16 @@ from orchestrator.nodes.cluster import Cluster
 from orchestrator.nodes.facts import Facts
 from orchestrator.planning.layout import served_name
 from orchestrator.planning.ranks import LOOPBACK
-from orchestrator.records.lock import Holder, Lock, current_holder
-from orchestrator.records.report import Report, Trigger
-from orchestrator.records.state import Deployment, load_state, update_state
-from orchestrator.records.store import Record, Request, create_record, newest_first, readable
+from orchestrator.records.lock import current_holder
+from orchestrator.records.state import Deployment, load_state
+from orchestrator.records.store import Record, readable
 from orchestrator.records.team import load_team
 from orchestrator.recovery import triage
 from orchestrator.recovery.observe import always_answers, rank_statuses
-from orchestrator.rollout import access, alerts, intent
-from orchestrator.rollout.control import Control, listen_for_signals
-from orchestrator.rollout.first_cause import first_to_end
+from orchestrator.rollout import access, alerts
+from orchestrator.rollout.control import Control
 from orchestrator.rollout.ownership import Seen, instances_in, look_at
-from orchestrator.rollout.teardown import tear_down
 from orchestrator.rollout.vitals import server_url, take_vitals
-from orchestrator.rollout.worker import finish, replay
 from orchestrator.text import authority, printable
 
 _PULSE_SECONDS = 30
@@ -47,50 +45,14 @@ def look_after(name: str, control: Control) -> bool:
     if current_holder() or load_state().of(name) != deployment:
         return False
     if why_down and not deployment.kept_for_debugging:
-        _complain(alerts.went_down(inventory, secrets | newer, name, why_down, record.number))
+        alerts.complain(alerts.went_down(inventory, secrets | newer, name, why_down, record.number))
     elif look.pulse and look.pulse.generated:
-        _complain(alerts.is_back(inventory, secrets | newer, name, record.number))
-    _act(name, deployment, record, decision, control)
+        alerts.complain(alerts.is_back(inventory, secrets | newer, name, record.number))
+    if decision.action or deployment != deployment.model_copy(update=decision.changes):
+        from orchestrator.recovery.act import act
+
+        act(name, deployment, record, decision, control)
     return not why_down and not decision.action
-
-
-def _complain(problem: str | None) -> None:
-    if problem:
-        print(printable(f"not delivered: {problem}"), flush=True)
-
-
-def _act(name: str, deployment: Deployment, record: Record, decision: triage.Decision, control: Control) -> None:
-    spec, secrets = record.spec(), record.secrets()
-    if not decision.action and deployment == deployment.model_copy(update=decision.changes):
-        return
-    if not (lock := Lock.try_take()):
-        return
-    with lock:
-        if load_state().of(name) != deployment:
-            return
-        listen_for_signals(control)
-        _sign(lock, name, None)
-        update_state(lock, intent.looked_at, name, decision.changes)
-        if decision.action == "park":
-            inventory, newer = access.unattended(spec.inventory, load_team(), record)
-            _complain(
-                alerts.notify(inventory, secrets | newer, "parked", name, f"{name}: {decision.reason}", record.number)
-            )
-        elif decision.action == "adopt":
-            request = Request(
-                trigger="repair",
-                user="orchestrate",
-                started=datetime.now(UTC),
-                reason=decision.reason,
-                replays=record.number,
-                adopt_only=True,
-                alongside=deployment.alongside,
-            )
-            _run(create_record(request, spec, secrets), lock, control)
-        elif decision.action:
-            _relaunch(name, deployment, record, decision, lock, control)
-        if decision.action:
-            print(printable(f"{name}: {decision.action}: {decision.reason}"), flush=True)
 
 
 def _look(
@@ -117,8 +79,10 @@ def _look(
             with server_url(spec, cluster) as url:
                 pulse = readiness.take_pulse(url, served_name(spec), key, patience)
                 if questioned := pulse.generated and triage.is_due_a_question(deployment, time.time(), every):
+                    from orchestrator.readiness.spot_check import spot_check
+
                     expected = readiness.expectations_for(spec.recipe, served_name(spec))
-                    nonsense = readiness.spot_check(url, expected, key, patience)
+                    nonsense = spot_check(url, expected, key, patience)
             if spec.recipe.prefill and not pulse.generated:
                 pulse = pulse.model_copy(update={"activity": _activity_behind_router(spec, cluster, seen, key)})
             if not pulse.generated and pulse.activity is None and always_answers(spec, deployment):
@@ -127,6 +91,8 @@ def _look(
 
 
 def _why_ended(name: str, deployment: Deployment, cluster: Cluster, seen: Seen) -> str:
+    from orchestrator.rollout.first_cause import first_to_end
+
     ranks = [rank for rank in instances_in(seen) if rank.deployment == name]
     with suppress(Refusal):
         if not ranks and (report := Record(deployment.current or 0).report()).verdict == "failed":
@@ -143,52 +109,6 @@ def _activity_behind_router(spec: Spec, cluster: Cluster, seen: Seen, key: str |
             with cluster[server.node].reach(hosts.get(server.node) or LOOPBACK, server.ports[0]) as address:
                 found.append(readiness.activity_if_unwell(f"http://{authority(*address)}", key))
     return None if None in found else "".join(filter(None, found)) or None
-
-
-def _sign(lock: Lock, name: str, number: int | None) -> None:
-    lock.sign(Holder(user="autostart", doing=f"repairing {name}", number=number, automatic=True))
-
-
-def _run(record: Record, lock: Lock, control: Control) -> Report:
-    _sign(lock, record.spec().name, record.number)
-    return finish(record, lock, control)
-
-
-def _relaunch(
-    name: str, before: Deployment, latest: Record, decision: triage.Decision, lock: Lock, control: Control
-) -> None:
-    spec, sources = latest.spec(), list(before.comeback)
-    for source in sources:
-        if control.requested:
-            return
-        trigger: Trigger = "boot" if decision.action == "boot" else "repair"
-        record = replay(source, trigger, latest, decision.reason, restart=decision.hung)
-        if record.spec().name != name:
-            with Cluster(spec.inventory, state_dir()) as cluster:
-                tear_down(cluster, before.ranks.values(), name)
-        report = _run(record, lock, control)
-        if report.verdict == "refused":
-            # It is no attempt, and is tried again at every look, so one record of each reason is enough.
-            cause = report.findings[0]
-            lasting = not cause.code.startswith(("link", "node_unreachable", "docker"))
-            if lasting and source == before.serving:
-                sources += [number for number in before.fallback if number != source]
-            if _was_refused_before(report):
-                record.remove()
-            elif lasting:
-                text = f"{name}: {report.summary}"
-                _complain(alerts.notify(record.spec().inventory, record.secrets(), "failed", name, text, record.number))
-            update_state(lock, intent.looked_at, name, {"waiting": f"{cause.code}: {cause.message}"})
-
-
-def _was_refused_before(report: Report) -> bool:
-    """Whether this deployment's previous record is an unattended launch that was refused with the same code."""
-    for record in newest_first():
-        with suppress(Refusal):
-            if record.number < report.number and (earlier := record.report()).deployment == report.deployment:
-                alike = earlier.verdict == "refused" and earlier.findings[0].code == report.findings[0].code
-                return alike and record.request().unattended
-    return False
 
 
 def main() -> None:
@@ -209,4 +129,4 @@ def main() -> None:
             print(printable(f"{name}: {error.message} {error.fix}"), flush=True)
     alerts.forget_outages(load_state().wanted)
     if is_good and not control.requested:
-        _complain(alerts.beat())
+        alerts.complain(alerts.beat())

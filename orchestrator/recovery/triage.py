@@ -32,7 +32,7 @@ class Look:
     """A server that should always answer gives no answer of any kind, and does no work."""
     questioned: bool = False
     nonsense: str | None = None
-    """What the known questions drew, as `readiness.spot_check` gives it."""
+    """What the known questions drew, as `spot_check` gives it."""
 
 
 @dataclass(frozen=True)

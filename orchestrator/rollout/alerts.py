@@ -14,7 +14,7 @@ from orchestrator.model import Value
 from orchestrator.records.files import load, save
 from orchestrator.records.store import Record, newest_first
 from orchestrator.records.team import load_team
-from orchestrator.text import Redactor, duration
+from orchestrator.text import Redactor, duration, printable
 
 # Discord refuses more than 2,000 characters, as JavaScript counts them.
 _LONGEST_CONTENT = 1000
@@ -99,3 +99,9 @@ def beat() -> str | None:
             if address in (secrets := record.secrets()):
                 return _call("heartbeat", address, secrets, None)
     return _call("heartbeat", address, {}, None)
+
+
+def complain(problem: str | None) -> None:
+    """Puts an alert that was not delivered in the unit's journal."""
+    if problem:
+        print(printable(f"not delivered: {problem}"), flush=True)

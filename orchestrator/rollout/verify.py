@@ -14,6 +14,8 @@ from orchestrator.nodes.parsers import number
 from orchestrator.planning.context import Context
 from orchestrator.planning.layout import served_name
 from orchestrator.planning.plan import Rank
+from orchestrator.readiness.stages import run_probes
+from orchestrator.readiness.verdict import of_no_use
 from orchestrator.records.events import Event
 from orchestrator.records.report import Verdict
 from orchestrator.records.store import Record, newest_first
@@ -117,7 +119,7 @@ def probe_server(watch: Watch, record: Record) -> Outcome:
     watch.show_progress = False
     watch.journal.phase("probe")
     with server_url(spec, context.cluster) as url, _sampling_clocks(context, watch.ranks) as clocks:
-        result = readiness.run_probes(
+        result = run_probes(
             url,
             _expectations(watch, record),
             api_key=_key(context),
@@ -131,7 +133,7 @@ def probe_server(watch: Watch, record: Record) -> Outcome:
         # It asks for the key on every route.
         shown = tuple(finding for finding in result.findings if finding.code != "route_without_key")
         result = result.model_copy(update={"findings": shown})
-    if not readiness.of_no_use(result):
+    if not of_no_use(result):
         watch.flush()
         warnings = [finding for finding in _log_findings(spec, watch, failed=False) if finding.severity != "error"]
         return Outcome(result.verdict, [*result.findings, *warnings, *_low_clocks(clocks)], result)

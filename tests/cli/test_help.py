@@ -55,6 +55,14 @@ def test_slow_modules_wait_until_the_login_has_begun(name):
     }
 
 
+@pytest.mark.parametrize("module", ["operations.status", "recovery.repair"])
+def test_a_look_loads_neither_the_probes_nor_a_rollout(module):
+    script = f"import sys, orchestrator.{module}; print(*sys.modules)"
+    loaded = set(subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout.split())
+    heavy = {f"orchestrator.{name}" for name in ("readiness.stages", "rollout.phases", "diagnosis")}
+    assert f"orchestrator.{module}" in loaded and not loaded & heavy
+
+
 def test_a_typo_gets_a_suggestion():
     result = CliRunner().invoke(app, ["staus"])
     assert result.exit_code == 2 and "Did you mean 'status'?" in result.stderr

@@ -10,7 +10,8 @@ from orchestrator.planning.assess import assess
 from orchestrator.planning.folder import rank_files
 from orchestrator.planning.layout import served_name
 from orchestrator.planning.ranks import offline_facts
-from orchestrator.readiness import expectations_for, run_probes, take_pulse
+from orchestrator.readiness import expectations_for, take_pulse
+from orchestrator.readiness.stages import run_probes
 from tests.config.support import BASE, cli, loaded, recipe, refusal, write
 from tests.hosts import spec_for
 from tests.readiness.simulator import found, simulate

@@ -15,10 +15,12 @@ import pytest
 
 import orchestrator
 from orchestrator.config.recipe import Recipe
-from orchestrator.readiness import expectations_for, of_no_use, run_probes, take_pulse
+from orchestrator.readiness import expectations_for, take_pulse
 from orchestrator.readiness.client import Client
 from orchestrator.readiness.questions import SCHEMA
 from orchestrator.readiness.server import CHAT, Server
+from orchestrator.readiness.stages import run_probes
+from orchestrator.readiness.verdict import of_no_use
 from tests.lab.rig import engines, wait_for
 from tests.lab.toy.serve import URL, serving, with_template
 from tests.readiness.simulator import found

@@ -8,8 +8,8 @@ from dataclasses import replace
 
 import pytest
 
-from orchestrator.readiness import of_no_use
 from orchestrator.readiness.agents.script import KOREAN
+from orchestrator.readiness.verdict import of_no_use
 from tests.readiness.agent_server import ROUTES, Answer, serving_agents
 from tests.readiness.simulator import Raw, error, found, tokens
 

@@ -5,7 +5,9 @@ import time
 
 import pytest
 
-from orchestrator.readiness import Expectations, of_no_use, run_probes
+from orchestrator.readiness import Expectations
+from orchestrator.readiness.stages import run_probes
+from orchestrator.readiness.verdict import of_no_use
 from tests.readiness.simulator import Raw, Said, event, found, probed, simulate
 
 # As SmolLM3-3B wrote it on vLLM 0.32.

@@ -6,7 +6,7 @@ import threading
 
 import pytest
 
-from orchestrator.readiness import of_no_use
+from orchestrator.readiness.verdict import of_no_use
 from tests.readiness.simulator import CALL, THOUGHT, Raw, Said, error, event, found, probed, prose, simulate
 
 CALL_TEXT = '<tool_call>\n{"name": "get_weather", "arguments": {"city": "Oslo"}}\n</tool_call>'

@@ -12,8 +12,10 @@ import pytest
 
 import orchestrator
 from orchestrator.errors import OrchestrateError
-from orchestrator.readiness import Expectations, client, is_answering, of_no_use, run, run_probes, take_pulse
+from orchestrator.readiness import Expectations, client, is_answering, run, take_pulse
 from orchestrator.readiness.client import deliver
+from orchestrator.readiness.stages import run_probes
+from orchestrator.readiness.verdict import of_no_use
 from orchestrator.text import MIB, Redactor
 from tests.readiness.simulator import Raw, Said, error, event, found, probed, simulate
 

@@ -3,6 +3,7 @@
 import pytest
 
 from orchestrator import readiness
+from orchestrator.readiness import spot_check
 from orchestrator.records.lock import take_lock
 from orchestrator.records.state import load_state, update_state
 from orchestrator.records.store import Record
@@ -15,7 +16,7 @@ BUSY = {"/metrics": lambda body: Raw("vllm:num_requests_running 3\nvllm:num_requ
 
 def spot_checked(behave, routes=None):
     with simulate(behave, routes) as server:
-        return readiness.spot_check(server.url, readiness.Expectations(), None, 30), server.asked
+        return spot_check.spot_check(server.url, readiness.Expectations(), None, 30), server.asked
 
 
 @pytest.mark.parametrize(
@@ -55,7 +56,7 @@ def questioned(worlds, monkeypatch):
 
     def looks(*answers):
         for answer in answers:
-            monkeypatch.setattr(readiness, "spot_check", lambda *_, answer=answer: answer)
+            monkeypatch.setattr(spot_check, "spot_check", lambda *_, answer=answer: answer)
             repair.main()
         return len(world.launched) - 1
 

@@ -23,7 +23,7 @@ UNIT_FOLDERS = ("/etc/systemd/system", "/run/systemd/transient", "~/.config/syst
 WARM_UP = """
 import compileall, importlib, pkgutil, jsonschema
 import orchestrator.nodes.ssh, orchestrator.operations, orchestrator.readiness.client, orchestrator.recovery.repair
-import orchestrator.remote.wire
+import orchestrator.recovery.act, orchestrator.remote.wire
 compileall.compile_dir(orchestrator.__path__[0], quiet=2)
 for module in pkgutil.iter_modules(orchestrator.operations.__path__, "orchestrator.operations."):
     importlib.import_module(module.name)
