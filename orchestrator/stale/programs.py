@@ -39,7 +39,9 @@ _SET_UP = frozenset({"pip", "pip3", "apt", "apt-get", "dpkg", "git", "patch", "w
 _LAUNCH_SCRIPT = re.compile(r"(launch|start|serve|entrypoint|run.recipe)[\w-]*\.py|sparkrun")
 _SECRET_FLAG = re.compile(r"-hft|(--|\w+_)[\w-]*(keys?|token|password|secret)|.*\bBearer", re.IGNORECASE)
 # What leads up to a secret inside a word.
-_BEFORE_A_SECRET = re.compile(r"(keys?|token|password|secret|^-hft)=|\bBearer\s+|://(?=[^/@:]+:[^/@]+@)", re.IGNORECASE)
+_BEFORE_A_SECRET = re.compile(
+    r"(keys?|token|password|secret|_pass|_pat|^-hft)=|\bBearer\s+|://(?=[^/@:]+:[^/@]+@)", re.IGNORECASE
+)
 _PYTHON = re.compile(r"python[\d.]*")
 
 

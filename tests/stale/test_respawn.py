@@ -120,6 +120,7 @@ def test_a_server_that_a_person_started_somewhere_below_a_supervisor_is_not_refu
         '-e "HF_TOKEN=hunter2"',
         "--env=HF_TOKEN=hunter2",
         "-e TOKEN=hunter2",
+        "-e GITHUB_PAT=hunter2",
         "-e HF_ENDPOINT=https://ops:hunter2@hub.test",
         "--health-cmd 'curl -H \"Authorization: Bearer hunter2\"'",
     ],
