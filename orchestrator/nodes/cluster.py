@@ -12,6 +12,7 @@ from orchestrator.errors import OrchestrateError
 from orchestrator.nodes.local import LocalShell
 from orchestrator.nodes.openssh import resolve
 from orchestrator.nodes.shell import Shell
+from orchestrator.threads import together
 
 Key = TypeVar("Key")
 Result = TypeVar("Result")
@@ -22,26 +23,14 @@ FALLBACK = "# Also at:"
 def try_each(keys: Iterable[Key], work: Callable[[Key], Result]) -> dict[Key, Result | OrchestrateError]:
     """Runs `work` for all keys at once, and gives each one's result or error."""
     order = list(keys)
-    outcomes: dict[Key, Result | OrchestrateError] = {}
-    crashes: list[BaseException] = []
 
-    def run(key: Key) -> None:
+    def outcome(key: Key) -> Result | OrchestrateError:
         try:
-            outcomes[key] = work(key)
+            return work(key)
         except OrchestrateError as error:
-            outcomes[key] = error
-        except BaseException as crash:  # noqa: BLE001 - raised again in the caller's thread.
-            crashes.append(crash)
+            return error
 
-    # Unlike a pool's, daemon threads do not hold up the exit after an interrupt.
-    threads = [threading.Thread(target=run, args=(key,), daemon=True) for key in order]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
-    if crashes:
-        raise crashes[0]
-    return {key: outcomes[key] for key in order}
+    return dict(zip(order, together(partial(outcome, key) for key in order), strict=True))
 
 
 def each(keys: Iterable[Key], work: Callable[[Key], Result]) -> dict[Key, Result]:

@@ -8,9 +8,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import IO, cast
 
-from orchestrator.nodes.shell import Channel, NoAnswer, Shell
-
-_KEPT_ERRORS = 64 * 1024
+from orchestrator.nodes.shell import KEPT_ERRORS, Channel, NoAnswer, Shell
 
 
 class LocalShell(Shell):
@@ -59,7 +57,7 @@ class _LocalChannel:
 
     def _read_errors(self) -> None:
         chunk = self._stderr.read(1 << 16)
-        self._errors = (self._errors + chunk)[-_KEPT_ERRORS:]
+        self._errors = (self._errors + chunk)[-KEPT_ERRORS:]
         if not chunk:
             self._readable.remove(self._stderr)
 

@@ -14,6 +14,7 @@ from typing import Any, Protocol
 from orchestrator.errors import OrchestrateError
 from orchestrator.text import MIB
 
+KEPT_ERRORS = 64 * 1024
 _START = b"orchestrate-output:"
 _RESULT_TAG = "orchestrate-result:"
 _PRINT_RESULT = f"\nimport json as _json\nprint({_RESULT_TAG!r} + _json.dumps(main(**arguments)))\n"

@@ -27,7 +27,7 @@ from paramiko.auth_strategy import AuthFailure, AuthSource, AuthStrategy, InMemo
 
 from orchestrator.errors import Refusal
 from orchestrator.nodes.openssh import KnownKeys, SshSettings, certified_keys, known_keys, login_command
-from orchestrator.nodes.shell import Channel, NoAnswer, Shell
+from orchestrator.nodes.shell import KEPT_ERRORS, Channel, NoAnswer, Shell
 from orchestrator.waiting import poll
 
 logging.getLogger("paramiko").addHandler(logging.NullHandler())
@@ -41,7 +41,6 @@ _KEY_CLASSES: dict[type, type[paramiko.PKey]] = {
 _DEAD_PEER_SECONDS = 20
 _FREE_SESSION_SECONDS = 20
 _FALLBACK_SECONDS = 2
-_KEPT_ERRORS = 64 * 1024
 _LOCAL_NETWORK = (
     "If it does, macOS is blocking this program: allow your terminal under System Settings, Privacy & Security, "
     "Local Network."
@@ -351,7 +350,7 @@ class _SshChannel:
     def _read_errors(self) -> None:
         with suppress(*_LINK_ERRORS):
             while self._channel.recv_stderr_ready():
-                self._errors = (self._errors + self._channel.recv_stderr(1 << 16))[-_KEPT_ERRORS:]
+                self._errors = (self._errors + self._channel.recv_stderr(1 << 16))[-KEPT_ERRORS:]
 
     def finish(self) -> tuple[int, str]:
         self._channel.status_event.wait(_DEAD_PEER_SECONDS)

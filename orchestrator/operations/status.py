@@ -102,7 +102,7 @@ def _with_load(found: DeploymentStatus, cluster: Cluster, seconds: float) -> Dep
         spec = record.spec()
         if found.state == "running" and spec.nodes[0].name in cluster:
             with server_url(spec, cluster) as url:
-                load = measure_traffic(url, record.secrets().get(spec.inventory.api_key or ""), seconds)
+                load = measure_traffic(url, spec.inventory.key_in(record.secrets()), seconds)
             return found.model_copy(update={"load": load})
     return found
 

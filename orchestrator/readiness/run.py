@@ -1,11 +1,10 @@
 """One run of the probes against one server: sending, waiting, and what has been learned so far."""
 
 import re
-import threading
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 from orchestrator.config.ready import MOST_BUDGET, Budget
 from orchestrator.engines.families import Family, family_of
@@ -21,7 +20,6 @@ from orchestrator.readiness.server import Server
 from orchestrator.results import Outputs
 from orchestrator.text import duration
 
-T = TypeVar("T")
 BUSY_TIMEOUTS, SHORTEST_BUSY_WAIT = 10, 60
 FIRST_REQUEST_TIMEOUTS = 5
 SLOWEST_DECODING = 5
@@ -219,24 +217,3 @@ def _given_up(call: Call, silence: float, *, busy: bool, measured: bool) -> Repl
         sign = "token counters and KV use stood still" if measured else "the server shows no sign of being busy"
         reply.fail("silent", f"{what} in {silence:.0f} s, and {sign}.")
     return reply
-
-
-def together(jobs: Iterable[Callable[[], T]]) -> list[T]:
-    """Run the jobs at once, in threads that cannot keep the process alive, and raise the first one's exception."""
-    outcomes: dict[int, T] = {}
-    errors: dict[int, Exception] = {}
-
-    def run(index: int, job: Callable[[], T]) -> None:
-        try:
-            outcomes[index] = job()
-        except Exception as error:  # noqa: BLE001 - raised again below
-            errors[index] = error
-
-    threads = [threading.Thread(target=run, args=pair, daemon=True) for pair in enumerate(jobs)]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
-    if errors:
-        raise errors[min(errors)]
-    return [outcomes[index] for index in range(len(threads))]

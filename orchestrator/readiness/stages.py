@@ -15,11 +15,12 @@ from orchestrator.readiness.probe import Probe
 from orchestrator.readiness.probes import answers, drift, identity, own, pooling, schema, stream, thinking, tools
 from orchestrator.readiness.pulse import may_serve_another_task
 from orchestrator.readiness.routes import ROUTES
-from orchestrator.readiness.run import ProbeRun, together
+from orchestrator.readiness.run import ProbeRun
 from orchestrator.readiness.transcript import clip
 from orchestrator.readiness.verdict import distil, verdict_of, with_one_cause
 from orchestrator.results import Readiness
 from orchestrator.text import Redactor
+from orchestrator.threads import together
 
 Check = Callable[[Probe], str]
 Stage = list[tuple[Probe, Check]]

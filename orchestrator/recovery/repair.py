@@ -64,7 +64,7 @@ def _look(
         seen = look_at(cluster, nodes)
         ranks = rank_statuses(name, deployment, seen)
         states = {rank.state for rank in ranks}
-        key, patience = secrets.get(spec.inventory.api_key or ""), min(_PULSE_SECONDS, spec.recipe.hang_after)
+        key, patience = spec.inventory.key_in(secrets), min(_PULSE_SECONDS, spec.recipe.hang_after)
         if states != {"running"}:
             # Only full facts say whether a node is still booting. One that gave no answer is not asked twice.
             answered = [node for node, facts in seen.items() if isinstance(facts, Facts)]

@@ -17,7 +17,8 @@ from orchestrator.records.report import SERVING
 from orchestrator.records.state import load_state
 from orchestrator.records.store import readable
 from orchestrator.records.team import load_team
-from orchestrator.rollout.vitals import ranks_of, server_url
+from orchestrator.rollout.ownership import ranks_of
+from orchestrator.rollout.vitals import server_url
 from orchestrator.text import duration
 from orchestrator.waiting import poll
 

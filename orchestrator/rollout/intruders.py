@@ -11,7 +11,7 @@ from orchestrator.nodes.cluster import Cluster
 from orchestrator.nodes.facts import Facts
 from orchestrator.nodes.gather import gather
 from orchestrator.planning.context import Context
-from orchestrator.rollout.vitals import ranks_of
+from orchestrator.rollout.ownership import ranks_of
 from orchestrator.stale.decide import Needs, Stale, decide
 from orchestrator.stale.obstacles import returned
 from orchestrator.stale.owners import ProcessTable

@@ -71,6 +71,10 @@ def instances_in(seen: Seen) -> list[Instance]:
     return [instance for facts in seen.values() if isinstance(facts, Facts) for instance in facts.instances]
 
 
+def ranks_of(name: str, nodes: Iterable[Facts]) -> list[Instance]:
+    return [rank for facts in nodes for rank in facts.instances if rank.deployment == name]
+
+
 def with_nodes_in_use(inventory: Inventory, state: State) -> Inventory:
     """Adds the workers that hold a deployment and have since been taken out of the inventory."""
     nodes = list(inventory.nodes)

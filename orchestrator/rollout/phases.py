@@ -24,13 +24,12 @@ from orchestrator.rollout.drain import drain
 from orchestrator.rollout.evict import evict, listed_stops, stop_listed
 from orchestrator.rollout.first_cause import before_a_repair, first_to_end
 from orchestrator.rollout.launch import launch
-from orchestrator.rollout.ownership import look_at, name_this_head
+from orchestrator.rollout.ownership import look_at, name_this_head, ranks_of
 from orchestrator.rollout.prepare import Prepared, look_around, prepare
 from orchestrator.rollout.reporting import build_report
 from orchestrator.rollout.teardown import tear_down
 from orchestrator.rollout.timing import timed
 from orchestrator.rollout.verify import Outcome, await_server, probe_server
-from orchestrator.rollout.vitals import ranks_of
 from orchestrator.rollout.watch import Watch
 from orchestrator.stale.stops import Stop
 from orchestrator.text import Redactor

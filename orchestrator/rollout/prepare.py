@@ -22,8 +22,7 @@ from orchestrator.records.state import Deployment, State
 from orchestrator.records.store import Record, Request, readable
 from orchestrator.rollout.differences import changed_weights, differences
 from orchestrator.rollout.loader import with_best_loader, with_running_loader
-from orchestrator.rollout.ownership import look_at
-from orchestrator.rollout.vitals import ranks_of
+from orchestrator.rollout.ownership import look_at, ranks_of
 
 _FACTS_GO_STALE_SECONDS = 5
 # Going on regardless would stop the old model for a launch that cannot start.

@@ -21,7 +21,8 @@ from orchestrator.records.report import Verdict
 from orchestrator.records.store import Record, newest_first
 from orchestrator.results import Readiness
 from orchestrator.rollout.first_cause import in_order
-from orchestrator.rollout.vitals import Vitals, ranks_of, server_url, take_vitals
+from orchestrator.rollout.ownership import ranks_of
+from orchestrator.rollout.vitals import Vitals, server_url, take_vitals
 from orchestrator.rollout.watch import Watch
 from orchestrator.text import Redactor, duration
 from orchestrator.waiting import poll

@@ -1,15 +1,16 @@
 """Tells a server that is frozen from one that is too busy to answer."""
 
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Literal
 
 from orchestrator import readiness
 from orchestrator.config.spec import Spec
 from orchestrator.nodes.cluster import Cluster
-from orchestrator.nodes.facts import Facts, Instance, engine_processes
+from orchestrator.nodes.facts import engine_processes
 from orchestrator.nodes.gather import gather
+from orchestrator.rollout.ownership import ranks_of
 from orchestrator.text import authority
 from orchestrator.waiting import poll
 
@@ -23,10 +24,6 @@ def server_url(spec: Spec, cluster: Cluster) -> Iterator[str]:
     """The server's URL from the head, through SSH if another node serves."""
     with cluster[spec.nodes[0].name].reach(spec.engine_inventory.server_host(), spec.engine_port) as address:
         yield f"http://{authority(*address)}"
-
-
-def ranks_of(name: str, nodes: Iterable[Facts]) -> list[Instance]:
-    return [rank for facts in nodes for rank in facts.instances if rank.deployment == name]
 
 
 def take_vitals(spec: Spec, cluster: Cluster) -> Vitals:

@@ -18,8 +18,7 @@ from orchestrator.planning.context import Context
 from orchestrator.planning.plan import Rank
 from orchestrator.records.journal import Journal
 from orchestrator.rollout.first_cause import Ended, first_to_end, how_it_ended
-from orchestrator.rollout.ownership import look_at
-from orchestrator.rollout.vitals import ranks_of
+from orchestrator.rollout.ownership import look_at, ranks_of
 from orchestrator.text import Redactor
 from orchestrator.waiting import poll
 

@@ -149,7 +149,7 @@ def _publish(rollout: Rollout, report: Report) -> None:
         save_report(record, report)
     except OrchestrateError as error:
         rollout.journal.note(error.message)
-    unattended = report.trigger in ("boot", "repair", "restore") and report.verdict not in ("refused", "interrupted")
+    unattended = rollout.request.ends_an_outage and report.verdict not in ("refused", "interrupted")
     if unattended or report.verdict == "failed":
         event = "failed" if report.verdict == "failed" else "relaunched"
         text = f"{spec.name}: {report.verdict}. {report.summary}"

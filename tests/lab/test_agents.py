@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 
 import orchestrator
-from orchestrator.readiness.run import together
+from orchestrator.threads import together
 from tests.lab import agents
 from tests.lab.driving import answers, codes, fresh, next_report, run_json, up
 from tests.lab.rig import engines, recipes, thinker

@@ -14,7 +14,8 @@ from orchestrator.readiness.probe import ATTEMPTS, Probe, right_answer
 from orchestrator.readiness.probes.own import SLOWEST_PREFILL, filler_tokens
 from orchestrator.readiness.reply import Reply
 from orchestrator.readiness.routes import CHAT, Route
-from orchestrator.readiness.run import Query, together
+from orchestrator.readiness.run import Query
+from orchestrator.threads import together
 
 LONG_TOKENS, MOST_OF_THE_CONTEXT, AT_ONCE = 8000, 0.7, 3
 # Repeats of the filler that any context holds, from which the size of a long prompt is foretold.

@@ -13,7 +13,8 @@ from orchestrator.readiness.questions import Question
 from orchestrator.readiness.reading import transport_fault
 from orchestrator.readiness.reply import Reply
 from orchestrator.readiness.routes import CHAT, Route
-from orchestrator.readiness.run import Query, together
+from orchestrator.readiness.run import Query
+from orchestrator.threads import together
 
 # The least that `/v1/responses` takes.
 FEWEST_TOKENS = 16

@@ -8,7 +8,8 @@ from orchestrator.readiness.probe import Probe
 from orchestrator.readiness.probes.identity import check_author
 from orchestrator.readiness.questions import KNOWN, SUM, Question
 from orchestrator.readiness.reading import transport_fault
-from orchestrator.readiness.run import Dialect, Query, together
+from orchestrator.readiness.run import Dialect, Query
+from orchestrator.threads import together
 
 _REFUSALS = ("request_rejected", "server_error")
 

@@ -7,8 +7,9 @@ from orchestrator.readiness.fault import Fault
 from orchestrator.readiness.probe import Probe
 from orchestrator.readiness.questions import COUNT, FILLER, Question
 from orchestrator.readiness.reading import transport_fault
-from orchestrator.readiness.run import Query, together
+from orchestrator.readiness.run import Query
 from orchestrator.readiness.server import Server
+from orchestrator.threads import together
 
 SLOWEST_PREFILL = 100
 FILLER_TOKENS = 18

@@ -10,7 +10,8 @@ from orchestrator.readiness.finishing import first_budget
 from orchestrator.readiness.probe import Probe, any_answer
 from orchestrator.readiness.questions import CAPITAL, SCHEMA, Question
 from orchestrator.readiness.reply import Reply, parse_json
-from orchestrator.readiness.run import Query, together
+from orchestrator.readiness.run import Query
+from orchestrator.threads import together
 
 MOST_BRACES = 200
 

@@ -5,7 +5,8 @@ from functools import partial
 from orchestrator.readiness.fault import Fault
 from orchestrator.readiness.probe import Probe, any_answer
 from orchestrator.readiness.reply import Reply
-from orchestrator.readiness.run import Query, together
+from orchestrator.readiness.run import Query
+from orchestrator.threads import together
 
 
 def _compare(probe: Probe, thinking: bool | None) -> None:

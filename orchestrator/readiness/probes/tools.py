@@ -8,7 +8,8 @@ from orchestrator.readiness.markers import TOOL_MARKUP, call_in
 from orchestrator.readiness.probe import ATTEMPTS, Probe
 from orchestrator.readiness.questions import TOOL, WEATHER
 from orchestrator.readiness.reply import Reply, parse_json, text_at
-from orchestrator.readiness.run import Query, together
+from orchestrator.readiness.run import Query
+from orchestrator.threads import together
 
 
 def _called(request: Query, reply: Reply) -> Fault | None:
