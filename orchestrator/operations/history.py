@@ -41,11 +41,9 @@ def _numbered(number: int) -> Report:
 def history(deployment: str | None, limit: int) -> tuple[list[Report], list[Finding]]:
     """The newest reports without their bulk, and a warning for each record that cannot be read."""
     damaged: list[Finding] = []
-    reports = []
+    reports, bulk = [], {"ranks": (), "phases": (), "nodes": (), "stopped": (), "findings": (), "readiness": None}
     for found in islice((found for found in _ended(damaged) if deployment in (None, found.deployment)), limit):
-        readiness = found.readiness and found.readiness.model_copy(update={"probes": (), "findings": ()})
-        bulk = {"ranks": (), "phases": (), "nodes": (), "stopped": (), "findings": found.findings[:1]}
-        reports.append(found.model_copy(update={**bulk, "readiness": readiness}))
+        reports.append(found.model_copy(update=bulk))
     return reports, damaged
 
 
