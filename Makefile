@@ -31,7 +31,7 @@ test: lint
 
 # The rest need root.
 test-lab: $(READY)
-	$(PYTEST) tests/lab -m "not slow" --durations 15
+	ORCHESTRATE_LAB= $(PYTEST) tests/lab -v -m "not slow" --durations 15 -n 2 --dist loadgroup
 
 # Each worker starts a lab of its own. The tests that compare speeds need a quiet machine.
 test-slow: $(READY)

@@ -8,10 +8,16 @@ from tests.lab.rig import Lab, is_running
 # What a test leaves running in the lab would slow down those that use none, and so never reset it.
 WITHOUT_NODES = ("real_model", "agents", "readiness")
 LONGEST = ("walk", "faults", "disaggregation", "new", "staging", "preflight", "gateway", "rollout", "import", "rig")
+# Their engines take both cores, so CI's two workers never run two of them at once.
+WITH_LARGE_ENGINES = ("agents", "demo", "fast_load", "preflight", "readiness", "rig", "rollout", "shipped_flags")
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     """The slow set starts with its longest files, so that its workers end together."""
+    for item in items:
+        name = item.path.stem.removeprefix("test_")
+        item.add_marker(pytest.mark.xdist_group("engines" if name in WITH_LARGE_ENGINES else name))
     if config.option.markexpr == "slow":
         places = {f"test_{name}": place for place, name in enumerate(WITHOUT_NODES + LONGEST)}
         items.sort(key=lambda item: places.get(item.path.stem, len(places)))
