@@ -213,8 +213,10 @@ def test_the_fast_engine_crashes_on_request(clean_lab):
 def test_the_fast_engine_serves_garbage_on_request(clean_lab):
     start_native(clean_lab, "lab/fast", FAST_GARBAGE=1)
     reply = ask(clean_lab)
-    assert reply["choices"][0]["finish_reason"] == "length"
-    assert "Paris" not in answer(reply)
+    # Garbage that is not UTF-8 comes back quoted in llama.cpp's parse error.
+    unparsed = reply.get("error", {}).get("message", "").startswith("Failed to parse input")
+    assert unparsed or reply["choices"][0]["finish_reason"] == "length"
+    assert "Paris" not in json.dumps(reply)
 
 
 def test_the_lab_of_a_dead_owner_is_removed_by_the_next_start(lab):
