@@ -12,7 +12,6 @@ DEPENDENCIES = {
     "vllm": engines.vllm,
     "sglang": engines.sglang,
     "llamacpp": engines.llamacpp,
-    "smollm": engines.smollm,
     "compose": engines.compose,
     "nodes": prepare,
 }

@@ -1,5 +1,6 @@
 """A real model that thinks and calls tools, made fast enough for a CPU. Only slow tests build it."""
 
+import shutil
 import tarfile
 
 from . import engines
@@ -9,7 +10,6 @@ MODEL = "HuggingFaceTB/SmolLM3-3B"
 # Its copy of llama.cpp has the same ggml interface as `engines.llamacpp()`. Change the two together.
 SOURCES = "llama-cpp-python==0.3.23 --hash=sha256:85493cd887b543588941e8704640fef6a54c057443292e527559c30728375ffd"
 QUANTISATION = ("--token-embedding-type", "q8_0"), "q4_0"
-DOWNLOAD = "import sys, huggingface_hub as hub; print(hub.snapshot_download(sys.argv[1], allow_patterns=sys.argv[2:]))"
 
 
 def sources():
@@ -42,15 +42,16 @@ def preloading():
 
 
 def weights():
-    """A GGUF file of 2 GB. The 6 GB that it is made from stay in Hugging Face's cache."""
+    """A GGUF file of 2 GB, made from a download of 6 GB."""
 
     def build(folder):
         folder.mkdir()
-        python, whole = engines.vllm() / "bin/python", folder / "whole.gguf"
-        snapshot = call(python, "-c", DOWNLOAD, MODEL, "*.json", "*.jinja", "*.safetensors").strip()
-        call(python, sources() / "convert_hf_to_gguf.py", snapshot, "--outtype", "f16", "--outfile", whole)
+        python, original, whole = engines.vllm() / "bin/python", folder / "original", folder / "whole.gguf"
+        engines.download(MODEL, original)
+        call(python, sources() / "convert_hf_to_gguf.py", original, "--outtype", "f16", "--outfile", whole)
         options, kind = QUANTISATION
         call(engines.llamacpp() / "bin/llama-quantize", *options, whole, folder / "model.gguf", kind)
         whole.unlink()
+        shutil.rmtree(original)
 
     return cached("thinker", digest(MODEL, SOURCES, QUANTISATION), build) / "model.gguf"
