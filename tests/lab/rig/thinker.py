@@ -27,11 +27,13 @@ def sources():
 
 
 def kernels():
-    """llama.cpp's CPU library for this processor, to preload: conda-forge's uses no AVX. Needs cmake and g++."""
+    """llama.cpp's CPU library with AVX2, to preload: conda-forge's uses no AVX. Needs cmake and g++."""
+    # A native build dies of an invalid opcode on some virtual machines that list AMX.
+    parts = ("COMMON", "TESTS", "TOOLS", "EXAMPLES", "SERVER")
+    options = ["-DGGML_NATIVE=OFF", *(f"-DLLAMA_BUILD_{part}=OFF" for part in parts)]
 
     def build(folder):
-        parts = ("COMMON", "TESTS", "TOOLS", "EXAMPLES", "SERVER")
-        call("cmake", "-S", sources(), "-B", folder, "-DGGML_NATIVE=ON", *(f"-DLLAMA_BUILD_{x}=OFF" for x in parts))
+        call("cmake", "-S", sources(), "-B", folder, *options)
         call("cmake", "--build", folder, "--target", "ggml-cpu", "--parallel", "4")
 
     return cached("llamacpp-kernels", digest(SOURCES), build) / "bin/libggml-cpu.so"
