@@ -36,7 +36,7 @@ def kernels():
         call("cmake", "-S", sources(), "-B", folder, *options)
         call("cmake", "--build", folder, "--target", "ggml-cpu", "--parallel", "4")
 
-    return cached("llamacpp-kernels", digest(SOURCES), build) / "bin/libggml-cpu.so"
+    return cached("llamacpp-kernels", digest(SOURCES, options), build) / "bin/libggml-cpu.so"
 
 
 def preloading():
