@@ -5,6 +5,7 @@ import ipaddress
 import json
 import re
 import socket
+import ssl
 import threading
 import time
 from contextlib import suppress
@@ -57,14 +58,18 @@ def _goes_direct(host: str, *, webhook: bool) -> bool:
 
 
 @cache
-def _http(*, tls: bool, proxied: bool) -> httpx.Client:
-    limits = httpx.Limits(max_keepalive_connections=0)
+def _trust(*, tls: bool) -> ssl.SSLContext:
+    """Loading the trust store is slow, and plain HTTP that follows no redirect never uses it."""
+    return httpx.create_ssl_context(verify=tls)
+
+
+def _http(url: str, *, webhook: bool) -> httpx.Client:
+    """For one call only: a shared pool can give one thread the connection that another is closing."""
+    parts = urlsplit(url)
+    trust = _trust(tls=parts.scheme != "http")
     return httpx.Client(
-        # Loading the trust store is slow, and plain HTTP that follows no redirect never uses it.
-        verify=tls,
-        # A transport of our own leaves out the proxies, and unlike `trust_env` keeps SSL_CERT_FILE.
-        transport=None if proxied else httpx.HTTPTransport(verify=tls, limits=limits),
-        limits=limits,
+        verify=trust,
+        trust_env=not _goes_direct(parts.hostname or "", webhook=webhook),
         headers={"User-Agent": f"orchestrate/{__version__}", "Accept-Encoding": "identity"},
     )
 
@@ -115,18 +120,19 @@ class Call:
     def _run(self, url: str, api_key: str | None, connect_timeout: float) -> None:
         reply = self.reply
         try:
-            parts = urlsplit(url)
-            # Only a webhook is called with no route of ours.
-            direct = _goes_direct(parts.hostname or "", webhook=not reply.path)
-            with _http(tls=parts.scheme != "http", proxied=not direct).stream(
-                "GET" if reply.request is None else "POST",
-                url,
-                content=None if reply.request is None else json.dumps(reply.request),
-                headers={"Content-Type": "application/json", **route_at(reply.path).headers}
-                | ({"Authorization": f"Bearer {api_key}"} if api_key else {}),
-                timeout=httpx.Timeout(None, connect=connect_timeout),
-                extensions={"trace": self._trace},
-            ) as response:
+            with (
+                # Only a webhook is called with no route of ours.
+                _http(url, webhook=not reply.path) as http,
+                http.stream(
+                    "GET" if reply.request is None else "POST",
+                    url,
+                    content=None if reply.request is None else json.dumps(reply.request),
+                    headers={"Content-Type": "application/json", **route_at(reply.path).headers}
+                    | ({"Authorization": f"Bearer {api_key}"} if api_key else {}),
+                    timeout=httpx.Timeout(None, connect=connect_timeout),
+                    extensions={"trace": self._trace},
+                ) as response,
+            ):
                 reply.status = response.status_code
                 # Raw, because a small compressed body could unpack to any size.
                 read_body(reply, response.iter_raw(), self._on_token)

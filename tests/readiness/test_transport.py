@@ -4,9 +4,11 @@ import itertools
 import json
 import socket
 import subprocess
+import sys
 import threading
 import time
 import tracemalloc
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
@@ -17,6 +19,7 @@ from orchestrator.readiness.client import deliver
 from orchestrator.readiness.stages import run_probes
 from orchestrator.readiness.verdict import of_no_use
 from orchestrator.text import MIB, Redactor
+from orchestrator.threads import together
 from tests.readiness.simulator import Raw, Said, error, event, found, probed, simulate
 
 
@@ -154,7 +157,6 @@ def test_a_server_next_door_is_probed_directly_and_a_webhook_through_the_proxy(m
         return connect(("127.0.0.1", address[1]), *options, **named)
 
     monkeypatch.setattr(socket, "create_connection", to_loopback)
-    monkeypatch.setattr(client, "_http", client._http.__wrapped__)
     with simulate() as server:
         port = server.url.rpartition(":")[2]
         monkeypatch.setenv("http_proxy", f"http://proxy.test:{port}")
@@ -162,6 +164,32 @@ def test_a_server_next_door_is_probed_directly_and_a_webhook_through_the_proxy(m
         client.Client(f"http://{host}:{port}", "key").fetch("/v1/models", timeout=10)
         client.Client(f"http://{host}:{port}/hook").fetch("", None, timeout=10)
     assert dialled == ["proxy.test" if proxied else host, "proxy.test"]
+
+
+def test_no_call_is_given_the_connection_of_another():
+    connections = []
+
+    class KeepsAlive(BaseHTTPRequestHandler):
+        protocol_version = "HTTP/1.1"
+
+        def do_GET(self):
+            connections.append(self.connection)
+            self.wfile.write(b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\n{}")
+
+    usual = sys.getswitchinterval()
+    with ThreadingHTTPServer(("127.0.0.1", 0), KeepsAlive) as server:
+        server.socket.listen(128)
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        asking = client.Client(f"http://127.0.0.1:{server.server_port}")
+        # The mix-up needs a switch of threads just as a reply ends.
+        sys.setswitchinterval(1e-6)
+        try:
+            statuses = together([lambda: {asking.fetch("/health", timeout=60).status for _ in range(25)}] * 16)
+        finally:
+            sys.setswitchinterval(usual)
+            server.shutdown()
+    assert statuses == [{200}] * 16
+    assert len(set(connections)) == 16 * 25
 
 
 def test_loopback_skips_the_proxy(monkeypatch, closed_port):
