@@ -116,7 +116,7 @@ def _delivered(probe: Evidence, request: Query) -> Reply:
         if not reply.failure:
             probe.run.hiccups += 1
             probe.note_escaped(fault)
-    fault = unparsable_garbage(request.question, reply) or transport_fault(reply)
+    fault = unparsable_garbage(request.question, reply) or transport_fault(reply) or request.voided_by(request, reply)
     if fault := fault or whitespace_runaway(request, reply) or garbage(request.question, reply):
         raise fault
     return reply

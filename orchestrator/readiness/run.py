@@ -12,6 +12,7 @@ from orchestrator.readiness.client import Call, Client
 from orchestrator.readiness.conversation import Conversation, Turn
 from orchestrator.readiness.degenerate import loop_period
 from orchestrator.readiness.expectations import Expectations
+from orchestrator.readiness.fault import Fault
 from orchestrator.readiness.ledger import Ledger
 from orchestrator.readiness.questions import KNOWN, Question
 from orchestrator.readiness.reply import Reply, dig
@@ -44,6 +45,8 @@ class Query:
     route: Route = CHAT
     most_tokens: int = 10**9
     """Its budget does not grow past this."""
+    voided_by: Callable[["Query", Reply], Fault | None] = lambda request, reply: None
+    """Finds that the prompt never reached the model whole. The reply's text then shows nothing, and is not judged."""
 
 
 @dataclass

@@ -35,6 +35,10 @@ def out_of_room(prompt, said):
     return len(prompt.text) > 9000 and Answer(thought="Let me", finish="length", spent=6)
 
 
+def ends_in_a_thought(prompt, said):
+    return len(prompt.text) > 9000 and Answer(thought="down to the sea.", finish="stop")
+
+
 def swapped(prompt, said):
     return said.text == "I have heron-41, otter-86." and said.but(text="a.txt has otter-86, and b.txt has heron-41.")
 
@@ -78,6 +82,11 @@ FAULTS = {
         "chat",
         "context_lost",
         {"template": without_the_middle, "parser": out_of_room},
+    ),
+    "a cut prompt is continued, which is not the parser's fault": (
+        "chat",
+        "context_lost",
+        {"template": without_the_middle, "parser": ends_in_a_thought},
     ),
     "calls are left as bare JSON": ("messages", "tool_call_unparsed", {"parser": bare_json}),
     "arguments are wrapped": ("responses", "tool_call_malformed", {"parser": arguments('{{"input": {}}}'.format)}),

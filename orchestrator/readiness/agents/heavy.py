@@ -58,6 +58,7 @@ class _Long:
     def _cut(self, request: Query, reply: Reply) -> Fault | None:
         # Some servers do not count what came from their cache.
         cold = request.question.text not in self.cached
+        self.cached.add(request.question.text)
         if cold and 0 < (reply.prompt_tokens or 0) < _UNCUT * self.repeats * self.counted:
             return Fault(
                 "context_lost", f"A prompt of about {self.size} tokens is cut to {reply.prompt_tokens}.", reply
@@ -65,8 +66,6 @@ class _Long:
         return None
 
     def _recalled(self, request: Query, reply: Reply) -> Fault | None:
-        if cut := self._cut(request, reply):
-            return cut
         if not (self.can_recall and lacking(reply, request.question.answers)):
             return None
         message = f"A prompt of about {self.size} tokens is misread. Asked for a word from its start, the model said"
@@ -77,21 +76,16 @@ class _Long:
         """Once, since a second try would be neither cold nor concurrent."""
         self.last = request
         try:
-            self.sound.append(self.player.ask(request, self._recalled, attempts=1))
+            self.sound.append(self.player.ask(replace(request, voided_by=self._cut), self._recalled, attempts=1))
         except Fault as fault:
             if fault.code == "request_rejected":
                 if self.shrink():  # The error has named a context that was not listed.
                     return self.miss(self.fresh(request.question.answers[0]))
                 fault.message = f"The server rejects a prompt of about {self.size} tokens. {fault.message}"
                 fault.fix = _ROOM
-            # A prompt that was cut to fill the context leaves no room for an answer.
-            if fault.code == "budget_exhausted" and fault.reply and (cut := self._cut(request, fault.reply)):
-                return cut
             if fault.code not in _MISSES:
                 raise
             return fault
-        finally:
-            self.cached.add(request.question.text)
         return None
 
     def insist(self, when: str, one_round: Callable[[], list[Fault | None]], case: str = "") -> None:
