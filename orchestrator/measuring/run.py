@@ -25,6 +25,8 @@ _ANSWER_SECONDS = 10
 _REPLY_SECONDS = 180
 _SLOWEST_PREFILL = 25
 """Tokens a second. A long prompt gets that much more time."""
+_SPARE_TOKENS = 12
+"""The random first line and the place of a cut each move a prompt's count by a few."""
 _TAKE_LESS = "Choose a smaller --depth or --concurrency, or serve it with a longer context."
 _ASK = "\n\nContinue this story at length."
 
@@ -159,10 +161,21 @@ class _Meter:
             calls = self._send([self._body(*pair) for pair in texts], wanted * concurrency, what)
             for call in calls:
                 _check_measurable(call.reply, wanted, what)
-            results.append(speeds(calls, self.latency))
+            if run:
+                results.append(speeds(calls, self.latency))
+            else:
+                texts = [self._trimmed(*pair, call.reply, wanted) for pair, call in zip(texts, calls, strict=True)]
             tell(Event(kind="transfer", text=f"{runs + 1} runs, with the warm-up", done=run + 1, total=runs + 1))
-        figures = {name: Spread.of([result[name] for result in results[1:]]) for name in results[0]}
+        figures = {name: Spread.of([result[name] for result in results]) for name in results[0]}
         return Row(depth=depth, concurrency=concurrency, **figures)
+
+    def _trimmed(self, context: str, prompt: str, warm_up: Reply, wanted: int) -> tuple[str, str]:
+        """An engine reads prompts in steps such as 2048 tokens, so one token too many costs a step.
+
+        That step also takes in the next request, and two then decode side by side that would have taken turns.
+        """
+        excess = max((warm_up.prompt_tokens or 0) + _SPARE_TOKENS - wanted, 0)
+        return context, prompt[: max(len(prompt) - round(excess * self.characters_per_token), 0)]
 
     def _body(self, context: str, prompt: str) -> dict[str, Any]:
         messages = [{"role": "system", "content": context}] if context else []

@@ -75,6 +75,8 @@ def test_it_agrees_with_llama_benchy_and_with_itself(tmp_path):
             own = getattr(before.row(depth, at_once), name)
             print(depth, at_once, name, own, "|", other, "|", getattr(after.row(depth, at_once), name))
             apart += [(depth, at_once, name)] * (judge(own, other, more_is_faster=True) != "noise")
+            # One stray run widens a range enough to hide any gap.
+            assert 1 / 1.5 < own.median / other.median < 1.5
     assert apart == []
     assert {one.change for one in compare(before, after)} == {"noise"}
 

@@ -42,6 +42,18 @@ def test_the_default_rows_have_the_designed_keys_and_prompts_of_their_size():
     assert sizes == pytest.approx([2048] * 4 + [10240] * 4 + [2048] * 16, rel=0.01)
 
 
+@pytest.mark.parametrize("system_tokens", [0, 3, 150])
+def test_no_timed_prompt_spills_into_a_further_step_of_the_engine(system_tokens):
+    def count(body):
+        return prompt_tokens(body) + system_tokens * (len(body["messages"]) - 1)
+
+    with engine(lambda body: {"read": count(body)}) as server:
+        bench(server, "--depth", "0,2048", "--concurrency", "8", "--runs", "1")
+    sizes = [count(asked.body) for asked in server.asked[2:]]
+    for wanted, timed in (2048, sizes[8:16]), (4096, sizes[24:]):
+        assert len(timed) == 8 and all(wanted - 30 < size <= wanted for size in timed)
+
+
 def test_no_two_prompts_share_a_start_and_the_rest_is_the_same_every_time():
     with engine() as server:
         for _ in range(2):
