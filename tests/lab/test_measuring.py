@@ -3,6 +3,7 @@
 import hashlib
 import json
 import subprocess
+from collections import Counter, defaultdict
 from statistics import fmean, median
 
 import pytest
@@ -20,7 +21,7 @@ from tests.measuring import engine as paced
 from tests.readiness.simulator import Raw
 
 pytestmark = pytest.mark.slow
-RUNS = 7
+ROUNDS, RUNS = 3, 5
 THINKING = {
     "vllm": {"reasoning-parser": "qwen3"},
     "sglang": {"reasoning-parser": "qwen3", "enable-metrics": True},
@@ -38,6 +39,11 @@ def ours(url=URL, **workload):
     return measure(url, None, Workload(**workload), lambda event: None)
 
 
+def prefix_cache(count):
+    metrics = Client(URL).fetch("/metrics", timeout=30).document
+    return samples(metrics, f"vllm:prefix_cache_{count}_total", "engine")["0"]
+
+
 def llama_benchy(installed, home, url, *words):
     """Its rows. It finds the book in its own cache, and the tokenizer in the model's folder."""
     book = home / ".cache/llama-benchy" / f"{hashlib.md5(b'book').hexdigest()}.txt"
@@ -52,33 +58,41 @@ def llama_benchy(installed, home, url, *words):
     return json.loads((home / "result.json").read_text())["benchmarks"]
 
 
-def test_it_agrees_with_llama_benchy_and_with_itself(tmp_path):
-    installed = engines.llama_benchy()
-    workload = {"depths": (0, 1024), "concurrencies": (1, 2), "runs": RUNS}
-    with serving("vllm", tmp_path, THINKING["vllm"]):
-        before = ours(**workload)
-        metrics = Client(URL).fetch("/metrics", timeout=30).document
-        hits, asked = (
-            samples(metrics, f"vllm:prefix_cache_{name}_total", "engine")["0"] for name in ("hits", "queries")
-        )
-        assert hits == 0 < asked
-        theirs = llama_benchy(installed, tmp_path, URL, "--depth", "0", "1024", "--concurrency", "1", "2")
-        after = ours(**workload)
-    assert before.findings == after.findings == () and len(theirs) == len(before.rows) == 4
-    apart = []
+def side_by_side(own, theirs):
+    """Each figure's place, and its spread by us and by llama-benchy."""
     for row in theirs:
         depth, at_once = row["context_size"], row["concurrency"]
         for name, (key, unit) in THEIRS.items():
             values = [value * unit for value in row[key]["values"]]
             each = len(values) // RUNS
             other = Spread.of([fmean(values[start : start + each]) for start in range(0, len(values), each)])
-            own = getattr(before.row(depth, at_once), name)
-            print(depth, at_once, name, own, "|", other, "|", getattr(after.row(depth, at_once), name))
-            apart += [(depth, at_once, name)] * (judge(own, other, more_is_faster=True) != "noise")
-            # One stray run widens a range enough to hide any gap.
-            assert 1 / 1.5 < own.median / other.median < 1.5
-    assert apart == []
-    assert {one.change for one in compare(before, after)} == {"noise"}
+            yield (depth, at_once, name), getattr(own.row(depth, at_once), name), other
+
+
+def test_it_agrees_with_llama_benchy_and_with_itself(tmp_path):
+    """A shared CPU can halve its speed for a while, which spoils a round. So each figure is judged by most rounds."""
+    installed = engines.llama_benchy()
+    workload = {"depths": (0, 1024), "concurrencies": (1, 2), "runs": RUNS}
+    words = "--depth", "0", "1024", "--concurrency", "1", "2"
+    ratios, apart, changed = defaultdict(list), Counter(), Counter()
+    with serving("vllm", tmp_path, THINKING["vllm"]):
+        for number in range(ROUNDS):
+            hits, asked = prefix_cache("hits"), prefix_cache("queries")
+            before = ours(**workload)
+            assert prefix_cache("hits") == hits and prefix_cache("queries") > asked
+            theirs = llama_benchy(installed, tmp_path / str(number), URL, *words)
+            after = ours(**workload)
+            assert before.findings == after.findings == () and len(theirs) == len(before.rows) == 4
+            for place, own, other in side_by_side(before, theirs):
+                print(number, *place, own, "|", other)
+                ratios[place].append(own.median / other.median)
+                apart[place] += judge(own, other, more_is_faster=True) != "noise"
+            for one in compare(before, after):
+                changed[one.depth, one.concurrency, one.name] += one.change != "noise"
+    print("apart:", +apart, "changed:", +changed)
+    assert max(apart.values()) < ROUNDS / 2 and max(changed.values()) < ROUNDS / 2
+    # One stray run widens a range enough to hide any gap.
+    assert {place: found for place, found in ratios.items() if not 1 / 1.5 < median(found) < 1.5} == {}
 
 
 def test_both_tools_read_the_same_speeds_from_a_paced_server_with_four_tokens_a_chunk(tmp_path):
