@@ -3,7 +3,8 @@
 import random
 import re
 import time
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from typing import Any
 
@@ -27,6 +28,8 @@ _SLOWEST_PREFILL = 25
 """Tokens a second. A long prompt gets that much more time."""
 _SPARE_TOKENS = 12
 """The random first line and the place of a cut each move a prompt's count by a few."""
+_PLAIN_TEMPLATE = 64
+"""Tokens. A prompt with no prose that has more than this may hold the template's own system prompt."""
 _TAKE_LESS = "Choose a smaller --depth or --concurrency, or serve it with a longer context."
 _ASK = "\n\nContinue this story at length."
 
@@ -131,6 +134,7 @@ class _Meter:
     """The tokens of a prompt with no prose."""
     characters_per_token: float = 0
     extensions: dict[str, Any] = field(default_factory=dict)
+    always_system: bool = False
 
     def calibrate(self) -> None:
         """The server's own count of two prompts stands in for a tokenizer."""
@@ -146,7 +150,15 @@ class _Meter:
         except Refusal:
             self.extensions = {}  # A strict server knows none of them.
             self.overhead = self._count("")
+        if self.overhead > _PLAIN_TEMPLATE:
+            self._replace_default_system_prompt()
         self.characters_per_token = PARAGRAPH / max(self._count(prose(PARAGRAPH, 0)) - self.overhead, 1)
+
+    def _replace_default_system_prompt(self) -> None:
+        """It would come from the cache at depth 0, and be missing at any other, where the context takes its place."""
+        with suppress(OrchestrateError):  # Some templates refuse a system message, with any status.
+            if (overhead := replace(self, always_system=True)._count("")) < self.overhead:
+                self.always_system, self.overhead = True, overhead
 
     def _count(self, text: str) -> int:
         return self._send([self._body("", text)], PROMPT_TOKENS, "A short request")[0].reply.prompt_tokens or 0
@@ -175,10 +187,14 @@ class _Meter:
         That step also takes in the next request, and two then decode side by side that would have taken turns.
         """
         excess = max((warm_up.prompt_tokens or 0) + _SPARE_TOKENS - wanted, 0)
-        return context, prompt[: max(len(prompt) - round(excess * self.characters_per_token), 0)]
+
+        def cut(text: str) -> str:
+            return text[: max(len(text) - round(excess * self.characters_per_token), 0)]
+
+        return (cut(context), prompt) if len(context) > len(prompt) else (context, cut(prompt))
 
     def _body(self, context: str, prompt: str) -> dict[str, Any]:
-        messages = [{"role": "system", "content": context}] if context else []
+        messages = [{"role": "system", "content": context}] if context or self.always_system else []
         messages.append({"role": "user", "content": prompt + _ASK})
         # A cache matches prompts from their start, so nothing that follows this is found in one.
         messages[0]["content"] = f"{random.SystemRandom().randrange(10**11, 10**12)}\n{messages[0]['content']}"

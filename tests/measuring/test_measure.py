@@ -54,6 +54,40 @@ def test_no_timed_prompt_spills_into_a_further_step_of_the_engine(system_tokens)
         assert len(timed) == 8 and all(wanted - 30 < size <= wanted for size in timed)
 
 
+def with_default_system_prompt(body):
+    return prompt_tokens(body) + 1200 * (body["messages"][0]["role"] != "system")
+
+
+def test_a_templates_long_default_system_prompt_is_replaced_so_none_of_it_is_timed():
+    with engine(lambda body: {"read": with_default_system_prompt(body)}) as server:
+        assert codes(bench(server, "--depth", "0,8192", "--runs", "1")) == []
+    timed = [asked.body for asked in server.asked[-3::2]]
+    assert [prompt_tokens(body) for body in timed] == pytest.approx([2048, 10240], abs=30)
+    assert [body["messages"][0]["role"] for body in timed] == ["system", "system"]
+    assert len({asked.body["messages"][0]["content"][:12] for asked in server.asked}) == len(server.asked)
+
+
+@pytest.mark.parametrize("answer", [error(400, "No system role."), error(500, "No system role."), {"read": 1300}])
+def test_a_template_that_refuses_a_system_message_or_only_adds_it_is_sent_none(answer):
+    def behave(body):
+        return answer if len(body["messages"]) > 1 else {"read": with_default_system_prompt(body)}
+
+    with engine(behave) as server:
+        assert codes(bench(server, "--depth", "0", "--runs", "1")) == []
+    assert with_default_system_prompt(server.asked[-1].body) == pytest.approx(2048, abs=30)
+
+
+def test_a_deep_row_is_trimmed_in_its_context_and_keeps_its_prompt():
+    def count(body):
+        return prompt_tokens(body) + 3000 * (len(body["messages"]) - 1)
+
+    with engine(lambda body: {"read": count(body)}) as server:
+        bench(server, "--depth", "8192", "--runs", "1")
+    timed = server.asked[-1].body
+    assert prompt_tokens({"messages": timed["messages"][1:]}) == pytest.approx(2048, abs=30)
+    assert count(timed) == pytest.approx(10240, abs=30)
+
+
 def test_no_two_prompts_share_a_start_and_the_rest_is_the_same_every_time():
     with engine() as server:
         for _ in range(2):
