@@ -69,6 +69,7 @@ def finished(probe: Evidence, request: Query) -> Reply:
 
 def _exhausted(probe: Evidence, first: Query, arms: list[Reply], *, answered: bool) -> Reply:
     run, last = probe.run, arms[-1]
+    longest = max(reversed(arms), key=lambda arm: arm.tokens)
     loops, stutters = (not answered and all(map(test, arms)) for test in (thoughts_loop, thoughts_stutter))
     confirmed = len(arms) > 1 or last.budget >= ROOMY
     if not (answered or loops or last.thought or last.spoke) and last.budget >= ROOMY:
@@ -88,8 +89,12 @@ def _exhausted(probe: Evidence, first: Query, arms: list[Reply], *, answered: bo
         fix = _STUCK if loops and confirmed else ""
         raise Fault("budget_exhausted", f"{spent}{more}, so there is no verdict.{helps}", last, fix=fix)
     run.budget = run.budget._replace(start=max(run.budget.start, last.budget))
-    fix = f"Have clients allow well over {last.tokens} tokens, or turn thinking off."
-    probe.note(Fault("budget_exhausted", f"{spent}; it needed {last.tokens}.{helps}", arms[0], fix=fix), "info")
+    # Each try is sampled afresh, so the one that answered can be shorter than one that ran out.
+    needed = "it needed" if longest is last else "another try needed only"
+    fix = f"Have clients allow well over {longest.tokens} tokens, or turn thinking off."
+    if longest is not last and thoughts_loop(longest):
+        fix = _STUCK
+    probe.note(Fault("budget_exhausted", f"{spent}; {needed} {last.tokens}.{helps}", arms[0], fix=fix), "info")
     return last
 
 

@@ -166,6 +166,20 @@ def test_a_long_thought_gets_all_of_a_context_that_only_an_error_names():
     assert (readiness.verdict, found(readiness)) == ("ready", ["info budget_exhausted"])
 
 
+@pytest.mark.parametrize(
+    ("thought", "fix"),
+    [(prose(1100), "allow well over 1024 tokens"), ("4 + 5 is 9? Wait, no, " * 400, "check the server's sampling")],
+    ids=["long", "loops"],
+)
+def test_a_short_second_try_is_not_given_as_the_room_that_clients_need(thought, fix):
+    def behave(asked, said):
+        return said.but(reasoning=thought) if said.reasoning and asked.budget == 1024 else said
+
+    (finding,) = probed(behave).findings
+    assert (finding.severity, finding.code) == ("info", "budget_exhausted")
+    assert "at 1024; another try needed only" in finding.message and fix in finding.fix
+
+
 def test_a_family_that_always_thinks_is_not_sent_a_switch():
     with simulate(lambda asked, said: said.but(reasoning=THOUGHT), model="openai/gpt-oss-120b") as server:
         assert found(server.probe()) == []
