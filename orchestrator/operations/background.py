@@ -19,6 +19,7 @@ from orchestrator.waiting import poll
 
 # It becomes the command, so the process id and the lock stay the same.
 _OWN_SCOPE = ("systemd-run", "--user", "--scope", "--quiet", "--collect", "--")
+_SCOPE_SECONDS = 30
 _LOGIND = ("org.freedesktop.login1", "/org/freedesktop/login1", "org.freedesktop.login1.Manager")
 
 
@@ -26,11 +27,15 @@ def _user() -> str:
     return pwd.getpwuid(os.getuid()).pw_name
 
 
+def _cgroup(process: int | str = "self") -> str:
+    return Path(f"/proc/{process}/cgroup").read_text()
+
+
 @cache
 def _logout_kills() -> bool:
     """Whether logind will kill whatever this login started when it ends."""
     with suppress(OSError, ValueError, subprocess.SubprocessError):
-        if "/session-" in Path("/proc/self/cgroup").read_text():
+        if "/session-" in _cgroup():
             settings = ("KillUserProcesses", "KillOnlyUsers", "KillExcludeUsers")
             command = ["busctl", "--json=short", "get-property", *_LOGIND, *settings]
             said = subprocess.run(command, capture_output=True, check=True, timeout=5).stdout
@@ -79,6 +84,9 @@ def detach(words: Sequence[str], folder: Path, lock: Lock, holder: Holder, given
     assert process.stdin
     with suppress(BrokenPipeError), process.stdin:
         process.stdin.write(given)
+    if outside:
+        # Until it has moved, the end of this login would still kill it.
+        poll(lambda: process.poll() is not None or _cgroup(process.pid) != _cgroup(), deadline=_SCOPE_SECONDS)
 
 
 def follow_events(file: Path, is_running: Callable[[], bool], emit: Emit) -> None:

@@ -83,7 +83,11 @@ def test_a_rollout_outlives_a_login_that_logind_kills_or_is_not_detached(lab):
     lab.recipe("chat", env={"FAST_LOAD_SECONDS": "3"})
     setting = "/etc/systemd/logind.conf.d/kill.conf"
     lab.head.write(setting, "[Login]\nKillUserProcesses=yes\n")
+    # As on a busy head, the login could end before the rollout has a scope of its own.
+    delayed = "/usr/local/bin/systemd-run"
+    lab.head.write(delayed, '#!/bin/sh\nsleep 2\nexec /usr/bin/systemd-run "$@"\n')
     try:
+        lab.head.run(f"chmod +x {delayed}", "root")
         lab.head.run("systemctl restart systemd-logind", "root")
         (finding,) = run_json(lab, "up", "chat", "--detach", expect=2)["findings"]
         assert finding["code"] == "logout_kills"
@@ -91,7 +95,7 @@ def test_a_rollout_outlives_a_login_that_logind_kills_or_is_not_detached(lab):
         assert run_json(lab, "up", "chat", "--detach")["number"] == 1
         assert next_report(lab, 0)["verdict"] == "ready" and answers(lab)
     finally:
-        lab.head.run(f"rm {setting}; loginctl disable-linger ops; systemctl restart systemd-logind", "root")
+        lab.head.run(f"rm {setting} {delayed}; loginctl disable-linger ops; systemctl restart systemd-logind", "root")
 
 
 @pytest.mark.slow
