@@ -2,8 +2,10 @@
 
 import hashlib
 import json
+import os
 import subprocess
 from collections import Counter, defaultdict
+from contextlib import contextmanager
 from statistics import fmean, median
 
 import pytest
@@ -20,7 +22,7 @@ from tests.lab.toy.serve import URL, only_loopback, serving
 from tests.readiness.simulator import Raw
 
 pytestmark = pytest.mark.slow
-ROUNDS, RUNS = 3, 5
+ROUNDS, RUNS = 11, 5
 THINKING = {
     "vllm": {"reasoning-parser": "qwen3"},
     "sglang": {"reasoning-parser": "qwen3", "enable-metrics": True},
@@ -68,13 +70,30 @@ def side_by_side(own, theirs):
             yield (depth, at_once, name), getattr(own.row(depth, at_once), name), other
 
 
+@contextmanager
+def vllm_apart_from_its_clients(folder):
+    """Serve the toy on every core but one, and keep that one for this thread and what it starts.
+
+    The toy writes a token in 2 ms. On a shared core, a client's reading of each token slows the writing of the next.
+    """
+    cores = os.sched_getaffinity(0)
+    for_clients = {min(cores)}
+    os.sched_setaffinity(0, cores - for_clients)
+    try:
+        with serving("vllm", folder, THINKING["vllm"]):
+            os.sched_setaffinity(0, for_clients)
+            yield
+    finally:
+        os.sched_setaffinity(0, cores)
+
+
 def test_it_agrees_with_llama_benchy_and_with_itself(tmp_path):
     """A shared CPU can halve its speed for a while, which spoils a round. So each figure is judged by most rounds."""
     installed = engines.llama_benchy()
     workload = {"depths": (0, 1024), "concurrencies": (1, 2), "runs": RUNS}
     words = "--depth", "0", "1024", "--concurrency", "1", "2"
     ratios, apart, changed = defaultdict(list), Counter(), Counter()
-    with serving("vllm", tmp_path, THINKING["vllm"]):
+    with vllm_apart_from_its_clients(tmp_path):
         for number in range(ROUNDS):
             hits, asked = prefix_cache("hits"), prefix_cache("queries")
             before = ours(**workload)
@@ -89,6 +108,7 @@ def test_it_agrees_with_llama_benchy_and_with_itself(tmp_path):
             for one in compare(before, after):
                 changed[one.depth, one.concurrency, one.name] += one.change != "noise"
     print("apart:", +apart, "changed:", +changed)
+    print("ours over theirs:", {place: round(median(found), 2) for place, found in ratios.items()})
     assert max(apart.values()) < ROUNDS / 2 and max(changed.values()) < ROUNDS / 2
     # One stray run widens a range enough to hide any gap.
     assert {place: found for place, found in ratios.items() if not 1 / 1.5 < median(found) < 1.5} == {}
