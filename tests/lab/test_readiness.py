@@ -23,6 +23,7 @@ from orchestrator.readiness.server import Server
 from orchestrator.readiness.stages import run_probes
 from orchestrator.readiness.verdict import of_no_use
 from tests.lab.rig import engines, wait_for
+from tests.lab.rig.shell import stat_fields
 from tests.lab.toy.serve import URL, serving, with_template
 from tests.readiness.simulator import found
 
@@ -84,8 +85,7 @@ def paused(server, *, keep_front_end):
 
 
 def has_stopped(pid):
-    state = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0]
-    return state in "TZ"
+    return stat_fields(pid)[0] in "TZ"
 
 
 def holds_up_the_front_end(pids):

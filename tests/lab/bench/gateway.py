@@ -33,6 +33,7 @@ from tests.hosts import spec_for
 from tests.lab.rig import engines, wait_for
 from tests.lab.rig.cache import cached, call
 from tests.lab.rig.rootfs import CHECKOUT
+from tests.lab.rig.shell import stat_fields
 
 LITELLM = "litellm[proxy]==1.108.22"
 PORTS = {"direct": 8000, "gateway": 4000, "LiteLLM": 4001}
@@ -102,7 +103,7 @@ async def together(count, who, sent, times=1):
 
 
 def cpu_seconds(pid):
-    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    fields = stat_fields(pid)
     return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
 
 

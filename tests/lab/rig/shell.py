@@ -22,10 +22,15 @@ def wait_for(condition, what="the condition", timeout=60, interval=0.05):
     return value
 
 
+def stat_fields(pid, proc=Path("/proc")):
+    """The fields of a process's `stat` file from its state on. The name before them may hold spaces and brackets."""
+    return (proc / str(pid) / "stat").read_text().rpartition(")")[2].split()
+
+
 def start_time(pid, proc=Path("/proc")):
     """With the id, this names one process for good. None once it has ended."""
     try:
-        fields = (proc / str(pid) / "stat").read_text().rpartition(")")[2].split()
+        fields = stat_fields(pid, proc)
     except OSError:
         return None
     return None if fields[0] == "Z" else fields[19]
