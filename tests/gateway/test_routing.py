@@ -97,7 +97,9 @@ def test_health_and_metrics_tell_a_drain_from_a_death_that_no_request_has_met(si
         until(lambda: site.engine.busy)
         swap = site.pool.submit(site.up, restart=True)
         until(lambda: site.state() == {"chat": "draining"})
-    assert (swap.result().verdict, seen, site.health()) == ("ready", [{"chat": "loading"}], 200)
+    assert (swap.result().verdict, seen) == ("ready", [{"chat": "loading"}])
+    # The made-up node can finish a whole swap between two of the gateway's refreshes.
+    until(lambda: site.health() == 200)
     site.crash()
     assert (site.state(), site.health()) == ({"chat": "broken"}, 503)
 
