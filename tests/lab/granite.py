@@ -9,13 +9,15 @@ from tests.lab.toy.serve import serving
 
 MODEL = "ibm-granite/granite-4.0-350m"
 GUARDED = Path(__file__).parent / "guarded.jinja"
+HAS_BFLOAT16 = "bf16" in Path("/proc/cpuinfo").read_text()
+"""A CPU without these instructions reads a prompt several times faster in float32."""
 VLLM_ARGS = {
-    "dtype": "bfloat16",
+    "dtype": "bfloat16" if HAS_BFLOAT16 else "float32",
     "enable-auto-tool-choice": True,
     "tool-call-parser": "granite4",
     "enable-prompt-tokens-details": True,
 }
-VLLM_ENV = {"VLLM_CPU_KVCACHE_SPACE": "2", "VLLM_ALLOW_LONG_MAX_MODEL_LEN": "1"}
+VLLM_ENV = {"VLLM_CPU_KVCACHE_SPACE": "2" if HAS_BFLOAT16 else "4", "VLLM_ALLOW_LONG_MAX_MODEL_LEN": "1"}
 """Room for 70,000 tokens. The model was trained on 32,768, and Claude Code needs more."""
 
 
