@@ -1,6 +1,7 @@
 """What real agents send that servers refuse or spoil, the repairs that cure it, and the cache."""
 
 import json
+import math
 import os
 import re
 from dataclasses import replace
@@ -359,15 +360,17 @@ def test_a_lost_cache_is_a_warning_that_breaks_no_client(options, words):
     assert words in readiness.findings[0].fix and statuses(readiness)["claude-code"] == "works"
 
 
-def test_the_engines_counters_tell_where_its_replies_do_not():
-    cache = Cache(moves_notes=True)
+def played_with_counters(cache, *, alone_for=math.inf):
+    """The replies give no counts. After `alone_for` turns of the probe, another client's tokens count too."""
+    turns = 0
 
     def metrics(body):
-        return Raw(
-            f"vllm:prompt_tokens_total {cache.read}\nvllm:prefix_cache_hits_total {cache.read - cache.computed}\n"
-        )
+        prompts = cache.read + max(turns - alone_for, 0)
+        return Raw(f"vllm:prompt_tokens_total {prompts}\nvllm:prefix_cache_hits_total {cache.read - cache.computed}\n")
 
     def without_details(prompt, events):
+        nonlocal turns
+        turns += "Session " in prompt.text
         cache.cached(read(prompt.route, prompt.body))
         size = len(prompt.text) // 4
         text = re.sub(
@@ -375,8 +378,18 @@ def test_the_engines_counters_tell_where_its_replies_do_not():
         )
         return json.loads(text)
 
-    readiness = played("", {"of_a_deployment": True}, wire=without_details, routes={"/metrics": metrics})
-    assert found(readiness) == ["warning cache_lost"]
+    return played("", {"of_a_deployment": True}, wire=without_details, routes={"/metrics": metrics})
+
+
+def test_the_engines_counters_tell_where_its_replies_do_not():
+    assert found(played_with_counters(Cache(moves_notes=True))) == ["warning cache_lost"]
+
+
+@pytest.mark.parametrize("turns", range(7))
+def test_counters_that_other_clients_move_do_not_make_a_sound_cache_look_lost(turns):
+    readiness = played_with_counters(Cache(), alone_for=turns)
+    assert found(readiness) == []
+    assert next(probe.outcome for probe in readiness.probes if probe.name == "cache") == "skipped"
 
 
 def test_a_context_that_is_too_small_is_a_finding_with_the_flag_and_the_size():

@@ -23,6 +23,7 @@ from orchestrator.readiness.repairing import with_its_repairs
 from orchestrator.readiness.reply import Reply
 from orchestrator.readiness.routes import MESSAGES, ROUTES, ApiRoute
 from orchestrator.readiness.run import UNLIMITED, Query
+from orchestrator.readiness.server import PromptCounts
 
 _SIZES = (1_000, 9_000, 17_000)
 """Tokens of history. The second is longer than the largest known block, and the third than two."""
@@ -59,6 +60,8 @@ class _Task:
         self.reply = Reply()
         self.cached: int | None = None
         """How many of the last prompt's tokens came from the cache. None if nothing tells."""
+        self.needs_counters = False
+        """Whether the engine's counters have told what a reply left out."""
 
     def query(self, conversation: Conversation) -> Query:
         agent = Agent(self.probe, self.route, repairs=self.probe.run.repairs.names(self.route))
@@ -78,10 +81,19 @@ class _Task:
         if fault and not reply.was_turned_down and reply.failure != "broken":
             raise fault
         self.cached = reply.cached_tokens
-        after = server.prompt_counts() if before and not self.cached else None
-        # The counters tell of this request only if it was the only one.
-        if before and after and after.read - before.read == reply.prompt_tokens:
+        if self.cached:
+            self.needs_counters = False
+        elif before and reply.prompt_tokens:
+            self._read_the_counters(before)
+
+    def _read_the_counters(self, before: PromptCounts) -> None:
+        """They tell of the last request only if it was the only one. An unknown count must not pass for 0."""
+        after = self.probe.run.server.prompt_counts()
+        if after and after.read - before.read == self.reply.prompt_tokens:
             self.cached = after.cached - before.cached
+            self.needs_counters |= self.cached != self.reply.cached_tokens
+        elif self.needs_counters:
+            raise Skipped("The replies do not say what came from the cache, and other requests moved the counters.")
 
     @property
     def was_reused(self) -> bool:
