@@ -445,7 +445,7 @@ def record_autostart(every: float | None, user: str, emit: Emit) -> None:
 
 @on_the_head("autostart")
 def stop_gateway() -> None:
-    """Stops the gateway at once, with whatever is in flight."""
+    """Stops the gateway at once, with whatever is in flight, and gives up its own port."""
 
 
 class Stored(Value):

@@ -9,6 +9,7 @@ from orchestrator.health.autostart import changes_to_turn_on, reload_warning
 from orchestrator.records.events import Emit
 from orchestrator.records.lock import refuse_if_busy
 from orchestrator.records.state import update_state
+from orchestrator.records.team import Team, load_team, update_team
 from orchestrator.rollout import transitions
 from orchestrator.threads import each
 
@@ -31,4 +32,7 @@ def record_autostart(outside: Outside, every: float | None, user: str, emit: Emi
 
 
 def stop_gateway(outside: Outside) -> None:
+    # While the team has a port for it, the timer's next health check would start it again.
+    if load_team().gateway:
+        update_team(Team.without_the_gateway)
     gateways.stop()

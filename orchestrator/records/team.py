@@ -91,6 +91,12 @@ class Team:
     def changed(self, **changes: object) -> "Team":
         return Team(self.agreement.model_copy(update=changes), self.key)
 
+    def without_the_gateway(self) -> "Team":
+        """Gives up the gateway's own port, until a rollout's inventory names one again."""
+        no_port: Settings = {"gateway": None}
+        sent = {sender: theirs | no_port for sender, theirs in self.agreement.sent.items()}
+        return self.changed(settings=self.agreement.settings | no_port, sent=sent)
+
     def with_own_keys(self, running_with: Iterable[str]) -> "Team":
         """Lets deployments keep the keys that they run with, unless those were replaced."""
         others = [key for key in running_with if not self.has_had(key)]

@@ -18,7 +18,7 @@ from orchestrator.records.state import load_state
 from tests.free_ports import free_port
 from tests.gateway.setting import until
 from tests.head.test_takeover import as_stored_by_a_release
-from tests.world import OLD, check, unheard
+from tests.world import OLD, check, down, unheard
 
 
 def test_it_comes_back_from_a_plain_kill_while_a_reply_is_under_way(site):
@@ -40,6 +40,18 @@ def test_the_timer_starts_one_that_was_killed_with_its_supervisor_and_no_second(
     started = gateways.processes()
     site.check_health()
     assert (len(started), gateways.processes(), site.launched) == (1, started, launched)
+    assert site.ask().status_code == 200
+
+
+def test_the_timer_does_not_bring_back_one_that_uninstall_has_stopped(site):
+    api.record_autostart(30, "ops", unheard)
+    down(everything=True)
+    assert gateways.active()
+    api.stop_gateway()
+    site.check_health()
+    assert not gateways.processes()
+    # If `uninstall` gets no further, the same inventory opens the same port again.
+    site.up()
     assert site.ask().status_code == 200
 
 
